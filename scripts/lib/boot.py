@@ -1,0 +1,210 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The part of scripts/vm that runs in the build root: start QEMU and judge the run."""
+
+import argparse
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+from job import JOB, write_initrd, write_job, write_modules
+
+KERNEL_REPORT, TIMEOUT, BROKEN = 123, 124, 125
+CONSOLE_INPUT = Path("/run/console-input")
+
+# The first line of anything that a healthy kernel never prints.
+REPORT = re.compile(
+    r"^\[ *\d+\.\d+\] (?:"
+    r"-+\[ cut here \]|WARNING:|BUG[: ]|kernel BUG|Oops|general protection fault|Kernel panic"
+    r"|UBSAN:|rust_kernel: panicked|watchdog: BUG|rcu: INFO:|INFO: (?:task|rcu|trying to register)"
+    r"|kmemleak: \d+ new suspected|unregister_netdevice: waiting)",
+    re.MULTILINE,
+)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("root", "checkout", "directory", "cpus", "memory", "listen", "connect"):
+        parser.add_argument(f"--{name}")
+    parser.add_argument("--kernel", type=Path)
+    parser.add_argument("--share", action="append", default=[])
+    parser.add_argument("--timeout", type=int)
+    parser.add_argument("--kvm", action="store_true")
+    separator = sys.argv.index("--")
+    args = parser.parse_args(sys.argv[1:separator])
+    args.command = sys.argv[separator + 1 :]
+    args.share = sorted(set(args.share))  # parents are mounted before their children
+    return args
+
+
+def say(text: str) -> None:
+    print(f"roxe: {text}", file=sys.stderr, flush=True)
+
+
+def escape(path: object) -> str:
+    """Quote a path for use inside a QEMU option."""
+    return str(path).replace(",", ",,")
+
+
+def export(tag: str, path: object, *, writable: bool = False) -> list[str]:
+    return [
+        "-virtfs",
+        f"local,mount_tag={tag},path={escape(path)},security_model=none,multidevs=remap"
+        f",readonly={'off' if writable else 'on'}",
+    ]
+
+
+def link(args: argparse.Namespace) -> list[str]:
+    """Return the options for a virtio-net link to another guest, if one was asked for."""
+    if not (args.listen or args.connect):
+        return []
+    role, host = ("server=on", 1) if args.listen else ("server=off,reconnect-ms=200", 2)
+    path = escape(args.listen or args.connect)
+    return [
+        *("-netdev", f"stream,id=link,{role},addr.type=unix,addr.path={path}"),
+        *("-device", f"virtio-net-pci,netdev=link,romfile=,mac=52:54:00:00:00:0{host}"),
+    ]
+
+
+def machine(args: argparse.Namespace) -> list[str]:
+    """Return the QEMU command for the machine and its file systems."""
+    kernel_options = (
+        "console=ttyS0 loglevel=5 printk.time=1 oops=panic panic=-1 sysrq_always_enabled"
+        " log_buf_len=4M nokaslr mitigations=off tsc=reliable no_timer_check"
+    )
+    if args.kvm:
+        cpu = ["-accel", "kvm", "-cpu", "host"]
+    else:
+        # `rep movsb` is slow under emulation.
+        cpu = ["-accel", "tcg,thread=multi", "-cpu", "max,-erms,-fsrm"]
+    command = [
+        *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot", *cpu),
+        *("-machine", "q35,sata=off,smbus=off,i8042=off", "-smp", args.cpus, "-m", args.memory),
+        *("-kernel", str(args.kernel / "vmlinuz"), "-append", kernel_options),
+        *("-initrd", str(write_initrd(args.kernel))),
+        *("-chardev", f"file,id=console,path={JOB}/console,input-path={CONSOLE_INPUT}"),
+        *("-serial", "chardev:console", "-device", "virtio-serial-pci,max_ports=2"),
+        *export("root", args.root),
+        *export("kernel", args.kernel),
+        *export("checkout", args.checkout),
+        *export("job", JOB, writable=True),
+        *link(args),
+    ]
+    for number, directory in enumerate(args.share):
+        command += export(f"share{number}", directory, writable=True)
+    return command
+
+
+def feed(port: socket.socket) -> None:
+    """Copy standard input to the guest, then tell it that there is no more."""
+    with contextlib.suppress(OSError):
+        while data := os.read(0, 65536):
+            port.sendall(data)
+    with contextlib.suppress(OSError):
+        port.shutdown(socket.SHUT_WR)
+
+
+class Guest:
+    """A running QEMU."""
+
+    def __init__(self, args: argparse.Namespace, terminal: bool) -> None:
+        os.mkfifo(CONSOLE_INPUT)
+        self.console_input = os.open(CONSOLE_INPUT, os.O_RDWR)
+        self.monitor, monitor = socket.socketpair()
+        self.stdin, stdin = socket.socketpair()
+        self.outputs = [
+            ((JOB / "stdout").open("rb"), sys.stdout.buffer),
+            ((JOB / "stderr").open("rb"), sys.stderr.buffer),
+        ]
+        command = machine(args)
+        command += ["-chardev", f"socket,id=monitor,fd={monitor.fileno()}", "-mon", "monitor"]
+        if terminal:
+            command += ["-chardev", "stdio,id=in,signal=off", "-device", "virtconsole,chardev=in"]
+        else:
+            command += ["-chardev", f"socket,id=in,fd={stdin.fileno()}"]
+            command += ["-device", "virtserialport,chardev=in,name=stdin"]
+            threading.Thread(target=feed, args=(self.stdin,), daemon=True).start()
+        self.qemu = subprocess.Popen(
+            command,
+            stdin=None if terminal else subprocess.DEVNULL,
+            pass_fds=(monitor.fileno(), stdin.fileno()),
+        )
+
+    def relay(self, seconds: float) -> bool:
+        """Pass output on until the guest ends, or for that long. Return whether it ended."""
+        deadline = time.monotonic() + seconds
+        while True:
+            ended = self.qemu.poll() is not None
+            for source, sink in self.outputs:
+                sink.write(source.read())
+                sink.flush()
+            if ended or time.monotonic() > deadline:
+                return ended
+            time.sleep(0.05)
+
+    def sysrq(self, key: str) -> None:
+        """Send a break and a key over the serial line, and wait for the console to fall quiet."""
+        self.monitor.sendall(b"chardev-send-break console\n")
+        time.sleep(0.5)
+        os.write(self.console_input, key.encode())
+        for _ in range(10):
+            before = console()
+            time.sleep(1)
+            if console() == before:
+                break
+
+
+def console() -> str:
+    return (JOB / "console").read_text(errors="replace")
+
+
+def show(title: str, lines: list[str]) -> None:
+    say("\n".join([title, *lines]))
+
+
+def run(args: argparse.Namespace) -> int:
+    terminal = not args.command and os.isatty(0)
+    JOB.mkdir(exist_ok=True)
+    write_job(args, terminal)
+    write_modules(args.kernel)
+
+    guest = Guest(args, terminal)
+    ended = guest.relay(args.timeout or float("inf"))
+    log = console()
+    if not ended:
+        with contextlib.suppress(OSError):  # it may end by itself meanwhile
+            guest.sysrq("8")  # let every message reach the console
+            guest.sysrq("w")  # blocked tasks
+            guest.sysrq("l")  # what each CPU is running
+        guest.qemu.terminate()
+        guest.relay(5)
+
+    if report := REPORT.search(log):
+        show("the kernel reported a problem:", log[report.start() :].splitlines()[:300])
+    if not ended:
+        lines = log.splitlines()[-30:] + console()[len(log) :].splitlines()[:300]
+        show(f"timed out after {args.timeout} s; the console log ends:", lines)
+        return TIMEOUT
+    if report:
+        return KERNEL_REPORT
+    if not (JOB / "status").exists():
+        show("the guest stopped before the command ended:", log.splitlines()[-30:])
+        return BROKEN
+    return int((JOB / "status").read_text())
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        sys.exit(run(parse_arguments()))
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)
+    except subprocess.CalledProcessError as error:
+        say(f"cannot prepare the guest: {error.cmd[0]} failed")
+        sys.exit(BROKEN)
