@@ -88,8 +88,12 @@ sandbox=(
 
 # in_root [BWRAP OPTION...] COMMAND...: runs the command in the read-only root.
 in_root() {
-	"${in_root_exec[@]}" bwrap \
-		--ro-bind "$root/usr" /usr --ro-bind "$root/etc" /etc --ro-bind "$root/var" /var \
+	# In pieces, so that a checkout under /usr/src or /var/lib can be mounted too.
+	local dir system=()
+	for dir in "$root"/{etc,usr/{bin,sbin,include,lib*,share,src/*,local/{bin,lib}},var/lib/*}; do
+		system+=(--ro-bind-try "$dir" "${dir#"$root"}")
+	done
+	"${in_root_exec[@]}" bwrap "${system[@]}" \
 		--symlink usr/bin /bin --symlink usr/sbin /sbin \
 		--symlink usr/lib /lib --symlink usr/lib64 /lib64 \
 		"${sandbox[@]}" --tmpfs /var/tmp --bind /tmp /tmp --ro-bind /sys /sys \
