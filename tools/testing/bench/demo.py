@@ -1,0 +1,88 @@
+# SPDX-License-Identifier: GPL-2.0
+"""What `make run` shows: stock tools on roxe, and the counters that their traffic moves."""
+
+import itertools
+import sys
+
+import rig
+from rows import Metric, perftest_column
+
+DRIVER = "roxe"
+
+
+def step(title: str) -> None:
+    print(f"\n== {title}", flush=True)
+
+
+def show(output: str) -> None:
+    for line in output.strip().splitlines():
+        print(f"   {line}".expandtabs(4), flush=True)
+
+
+def show_counters(end: rig.End, expected: dict[str, str]) -> list[str]:
+    """Print the device's counters, explain the expected ones, and return those still at 0."""
+    step(f"rdma statistic show link {end.device}/1")
+    counters = end.counters()
+    cells = [f"{name:<28}{value:>12}" for name, value in counters.items()]
+    show("\n".join("    ".join(pair) for pair in itertools.batched(cells, 2, strict=False)))
+    print()
+    for name, meaning in expected.items():
+        print(f"-> {name} = {counters.get(name, 0)}: {meaning}", flush=True)
+    return [name for name in expected if not counters.get(name)]
+
+
+def write_bandwidth(link: rig.Link, options: str) -> None:
+    output = link.verbs_pair("ib_write_bw", "-F", *options.split())
+    show(f"{perftest_column(output, Metric.BW):.1f} MiB/s")
+
+
+def one_device() -> list[str]:
+    with rig.dummy(9000) as link, link.devices(DRIVER):
+        end = link.server
+        step(f"rdma link add {end.device} type {DRIVER} netdev {end.netdev}; ibv_devinfo")
+        show(rig.run("ibv_devinfo", "-d", end.device))
+
+        step("ibv_rc_pingpong -c: sends, with the data checked")
+        show(link.verbs_pair("ibv_rc_pingpong", "-c", "-n", "200", gid_option="-g"))
+
+        step("rping -V: rdma_cm, reads and writes, with the data checked")
+        port = rig.next_port()
+        rping = ["rping", "-V", "-C", "3", "-a", end.address, "-p", str(port)]
+        show(link.converse([*rping, "-s"], [*rping, "-c", "-v"], port))
+
+        flood = "-q 64 -s 1048576 -D 4"
+        step(f"ib_write_bw {flood}: a flood")
+        write_bandwidth(link, flood)
+
+        return show_counters(
+            end,
+            {
+                "pacing_alerts": "times that the doorbell FIFO passed its alarm level",
+                "pacing_pauses": "doorbells at which the flooder was made to pause",
+            },
+        )
+
+
+def lossy_wire() -> list[str]:
+    with rig.veth(1500, loss_percent=2) as link, link.devices(DRIVER):
+        step("ib_write_bw between two devices, over a veth pair that loses 2% of packets")
+        write_bandwidth(link, "-s 65536 -n 100")
+        return show_counters(
+            link.server, {"out_of_sequence": "times that a packet came early, after a lost one"}
+        )
+
+
+def main() -> None:
+    try:
+        step(f"modprobe {DRIVER}")
+        rig.run("modprobe", DRIVER)
+        unmoved = one_device() + lossy_wire()
+    except rig.RunError as error:
+        sys.exit(f"FAILED: {error}")
+    if unmoved:
+        sys.exit(f"FAILED: these counters did not move: {', '.join(unmoved)}")
+    print("\nroxe works. `scripts/vm` gives you a shell in this guest.")
+
+
+if __name__ == "__main__":
+    main()

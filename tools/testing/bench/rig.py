@@ -1,0 +1,168 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Links, RDMA devices and client-server runs inside the guest."""
+
+import ipaddress
+import itertools
+import json
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+MODULES = {"roxe": "roxe", "rxe": "rdma_rxe", "siw": "siw"}
+TIME_LIMIT = 90
+
+# A fresh port for each run, so that none waits for the last one's to close.
+_ports = itertools.count(20000)
+
+
+class RunError(Exception):
+    """A command failed or did not end."""
+
+
+def run(*command: str) -> str:
+    """Run a command and return its output."""
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=TIME_LIMIT)
+    except subprocess.TimeoutExpired:
+        raise RunError(f"{' '.join(command)}: still running after {TIME_LIMIT} s") from None
+    if result.returncode:
+        raise RunError(f"{' '.join(command)}:\n{result.stdout}{result.stderr}".strip())
+    return result.stdout
+
+
+@dataclass(frozen=True)
+class End:
+    """One end of a link: a netdev with an address, and the RDMA device on it."""
+
+    netdev: str
+    address: str
+    namespace: str | None = None
+
+    @property
+    def device(self) -> str:
+        return f"rdma_{self.netdev}"
+
+    def inside(self, *command: str) -> list[str]:
+        """Return the command line that runs a command in this end's namespace."""
+        enter = ["nsenter", f"--net=/run/netns/{self.namespace}"] if self.namespace else []
+        return [*enter, *command]
+
+    def run(self, *command: str) -> str:
+        return run(*self.inside(*command))
+
+    def bring_up(self, mtu: int) -> None:
+        self.run("ip", "address", "add", f"{self.address}/24", "dev", self.netdev)
+        self.run("ip", "link", "set", self.netdev, "mtu", str(mtu), "up")
+
+    def gid_index(self) -> str:
+        """Return the index of the address's GID, which the kernel adds in the background."""
+        digits = ipaddress.IPv6Address(f"::ffff:{self.address}").packed.hex(":", 2)
+        table = Path("/sys/class/infiniband", self.device, "ports/1/gids")
+        deadline = time.monotonic() + TIME_LIMIT
+        while time.monotonic() < deadline:
+            for index in map(str, range(8)):
+                if (table / index).read_text().strip() == digits:
+                    return index
+            time.sleep(0.05)
+        raise RunError(f"{self.device} has no GID for {self.address}")
+
+    def counters(self) -> dict[str, int]:
+        """Return what `rdma statistic show` prints for the device."""
+        (port,) = json.loads(run("rdma", "-j", "statistic", "show", "link", f"{self.device}/1"))
+        return {name: value for name, value in port.items() if name not in ("ifname", "port")}
+
+
+@dataclass(frozen=True)
+class Link:
+    """Where a server and its client run; on one device, they are the same end."""
+
+    server: End
+    client: End
+
+    @property
+    def ends(self) -> list[End]:
+        return list(dict.fromkeys((self.server, self.client)))
+
+    @contextmanager
+    def devices(self, driver: str) -> Iterator[None]:
+        """Put a device of the driver on each end."""
+        with ExitStack() as stack:
+            for end in self.ends:
+                end.run("rdma", "link", "add", end.device, "type", driver, "netdev", end.netdev)
+                stack.callback(end.run, "rdma", "link", "del", end.device)
+            yield
+
+    def converse(self, server: list[str], client: list[str], port: int) -> str:
+        """Start the server, run the client once it listens, and return the client's output."""
+        with subprocess.Popen(
+            self.server.inside(*server), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        ) as process:
+            try:
+                self._await_listener(process, port)
+                output = self.client.run(*client)
+                process.wait(TIME_LIMIT)
+            except (RunError, subprocess.TimeoutExpired) as error:
+                process.kill()
+                raise RunError(f"{error}\nserver: {process.communicate()[0]}".strip()) from None
+            if process.returncode:
+                raise RunError(f"{' '.join(server)}:\n{process.communicate()[0]}".strip())
+        return output
+
+    def _await_listener(self, server: subprocess.Popen[str], port: int) -> None:
+        """Wait for a listener on the port, be it a TCP socket or an rdma_cm id."""
+        deadline = time.monotonic() + TIME_LIMIT
+        while server.poll() is None and time.monotonic() < deadline:
+            for table in ("tcp", "tcp6"):
+                if f":{port:04X} " in Path(f"/proc/{server.pid}/net/{table}").read_text():
+                    return
+            ids = self.server.run("rdma", "resource", "show", "cm_id").splitlines()
+            if any("LISTEN" in line and f":{port} " in line for line in ids):
+                return
+        raise RunError(f"{server.args!r} did not listen")
+
+    def verbs_pair(self, *command: str, gid_option: str | None = "-x") -> str:
+        """Run perftest or a pingpong at both ends; with no GID option, rdma_cm must choose."""
+        port = next_port()
+
+        def at(end: End) -> list[str]:
+            gid = [gid_option, end.gid_index()] if gid_option else []
+            return [*command, "-d", end.device, "-p", str(port), *gid]
+
+        return self.converse(at(self.server), [*at(self.client), self.server.address], port)
+
+
+def next_port() -> int:
+    return next(_ports)
+
+
+@contextmanager
+def dummy(mtu: int) -> Iterator[Link]:
+    """A dummy netdev, for traffic within one device."""
+    end = End("solo", "192.0.2.1")
+    run("ip", "link", "add", "name", end.netdev, "type", "dummy")
+    try:
+        end.bring_up(mtu)
+        yield Link(end, end)
+    finally:
+        run("ip", "link", "del", "dev", end.netdev)
+
+
+@contextmanager
+def veth(mtu: int, loss_percent: int = 0) -> Iterator[Link]:
+    """A veth pair between two namespaces, which loses that share of packets each way."""
+    link = Link(End("left", "198.51.100.1", "left"), End("right", "198.51.100.2", "right"))
+    with ExitStack() as stack:
+        for end in link.ends:
+            run("ip", "netns", "add", end.netdev)
+            stack.callback(run, "ip", "netns", "del", end.netdev)
+        run(*"ip link add left netns left type veth peer name right netns right".split())
+        for end in link.ends:
+            end.bring_up(mtu)
+            if loss_percent:
+                # netem would count a batch of segments as one packet.
+                end.run("ip", "link", "set", end.netdev, "gso_max_segs", "1")
+                end.run(*f"tc qdisc add dev {end.netdev} root netem loss {loss_percent}%".split())
+        yield link
