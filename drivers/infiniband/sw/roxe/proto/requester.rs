@@ -1,0 +1,537 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The requester: turns work requests into runs, and responses into completions.
+//!
+//! The host asks for work with [`Requester::poll`], sends what it can of the run, and says how
+//! much with [`Requester::sent`]. Only then may it hand in the responses to that run.
+
+mod response;
+mod window;
+
+use self::window::Window;
+use crate::{
+    counter::Counter,
+    error::Cause,
+    memory::{
+        Denial,
+        Fault, //
+    },
+    number::{
+        Mtu,
+        Psn, //
+    },
+    request::{
+        KeyChange,
+        Request,
+        Work, //
+    },
+    run::{
+        Body,
+        Run,
+        Service, //
+    },
+    time::{
+        self,
+        Time, //
+    },
+};
+
+/// What a requester needs from its QP.
+///
+/// Requests are named by an index that starts at the one given to [`Requester::new`], rises by
+/// one per request, and wraps.
+pub trait Host {
+    /// Returns a request, or `None` if it has not been posted. An index gives the same request
+    /// every time, and the first time comes in order.
+    fn request(&mut self, index: u32) -> Option<Request>;
+
+    /// Binds, registers or invalidates.
+    fn change_key(&mut self, change: KeyChange) -> Result<(), Denial>;
+
+    /// Copies `len` bytes, from `from` in the payload of the run being received, to `offset` in
+    /// the request's buffer.
+    fn place(&mut self, index: u32, offset: u32, from: u32, len: u32) -> Result<(), Fault>;
+
+    /// Stores the result of an atomic in the request's buffer.
+    fn place_value(&mut self, index: u32, value: u64) -> Result<(), Fault>;
+
+    /// Completes the oldest request.
+    fn complete(&mut self, index: u32, result: Result<(), Cause>);
+
+    /// Adds to a counter.
+    fn count(&mut self, counter: Counter, amount: u32);
+
+    /// Returns the time.
+    fn now(&mut self) -> Time;
+}
+
+/// The attributes of a QP that its requester follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// The transport.
+    pub service: Service,
+    /// The path MTU.
+    pub mtu: Mtu,
+    /// The code of the local ACK timeout.
+    pub timeout: u8,
+    /// The resends allowed without progress.
+    pub retry_cnt: u8,
+    /// The resends allowed after RNR NAKs. [`RNR_FOREVER`] allows any number.
+    pub rnr_retry: u8,
+    /// The READs and atomics that may be outstanding. 0 counts as 1, as on hardware.
+    pub max_rd_atomic: u8,
+}
+
+/// The `rnr_retry` that never runs out.
+pub const RNR_FOREVER: u8 = 7;
+
+/// How much the host can take in one run.
+#[derive(Clone, Copy, Debug)]
+pub struct Limit {
+    /// The most packets, at least one.
+    pub packets: u32,
+    /// Whether the run is handed over by a call, and so cannot overflow a queue.
+    pub direct: bool,
+}
+
+/// A run to send.
+#[derive(Clone, Copy, Debug)]
+pub struct Outgoing {
+    /// The run.
+    pub run: Run,
+    /// The request that it belongs to.
+    pub index: u32,
+    /// Where its payload starts in the request's buffer.
+    pub offset: u32,
+    /// The PSNs of the whole request.
+    psns: u32,
+    needs_reply: bool,
+}
+
+/// What a requester has for its host.
+#[derive(Clone, Copy, Debug)]
+pub enum Step {
+    /// A run to send.
+    Send(Outgoing),
+    /// It dealt with a request by itself; poll again.
+    Again,
+    /// Nothing, for this reason.
+    Wait(Wait),
+}
+
+/// Why a requester sends nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    /// Nothing is posted or outstanding.
+    Idle,
+    /// Responses must come first.
+    Response,
+    /// The send window is full.
+    Window,
+    /// `max_rd_atomic` requests are outstanding.
+    ReadDepth,
+    /// The next request waits for earlier ones.
+    Fence,
+    /// The peer had no receive.
+    Rnr,
+    /// The send queue is drained or draining.
+    Drain,
+    /// A request has failed, and the rest are to be flushed.
+    Failed,
+}
+
+/// A place in the stream of requests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Position {
+    index: u32,
+    /// The PSNs of this request that lie before the position.
+    packet: u32,
+    psn: Psn,
+}
+
+impl Position {
+    /// Moves `count` PSNs on in a request that takes `total`. Returns whether that ends it.
+    fn advance(&mut self, count: u32, total: u32) -> bool {
+        self.psn = self.psn.advance(count);
+        self.packet = self.packet.saturating_add(count);
+        let ends = self.packet >= total;
+        if ends {
+            self.index = self.index.wrapping_add(1);
+            self.packet = 0;
+        }
+        ends
+    }
+
+    fn is_before(&self, other: &Self) -> bool {
+        match other.index.wrapping_sub(self.index) as i32 {
+            0 => self.packet < other.packet,
+            ahead => ahead > 0,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Timer {
+    Off,
+    /// The ACK timeout runs from the next [`Requester::deadline`]. An answer that comes at once
+    /// thus costs no look at the clock.
+    Restart,
+    Ack(Time),
+    Rnr(Time),
+}
+
+/// What a requester is doing, for people to read.
+#[derive(Clone, Copy, Debug)]
+pub struct Snapshot {
+    /// The oldest PSN not acknowledged.
+    pub acked: Psn,
+    /// The first PSN never sent.
+    pub frontier: Psn,
+    /// The resends left.
+    pub retries: u8,
+    /// The resends left after RNR NAKs.
+    pub rnr_retries: u8,
+    /// The send window, in packets.
+    pub window: u32,
+}
+
+/// The sending half of a QP.
+///
+/// `acked <= next <= frontier` always holds.
+#[derive(Debug)]
+pub struct Requester {
+    config: Config,
+    /// The oldest PSN not acknowledged. Every resend starts here.
+    acked: Position,
+    /// The next PSN to send.
+    next: Position,
+    /// The first PSN never sent.
+    frontier: Position,
+    /// The requests between `acked` and `next` that need a reply.
+    replies: u8,
+    retries: u8,
+    rnr_retries: u8,
+    timer: Timer,
+    window: Window,
+    /// A resend has begun at `acked`, so responses from beyond it are no news.
+    recovering: bool,
+    /// No new request starts.
+    draining: bool,
+    /// A request that fails as soon as it is the oldest. Nothing from it on is sent.
+    doomed: Option<(u32, Cause)>,
+    /// A request has completed in error.
+    failed: bool,
+}
+
+impl Requester {
+    /// Creates a requester whose first request will have `index`.
+    pub const fn new(config: Config, index: u32) -> Self {
+        let start = Position {
+            index,
+            packet: 0,
+            psn: Psn::new(0),
+        };
+        Self {
+            config,
+            acked: start,
+            next: start,
+            frontier: start,
+            replies: 0,
+            retries: config.retry_cnt,
+            rnr_retries: config.rnr_retry,
+            timer: Timer::Off,
+            window: Window::new(),
+            recovering: false,
+            draining: false,
+            doomed: None,
+            failed: false,
+        }
+    }
+
+    /// Applies new attributes. The MTU must not change while anything is outstanding.
+    pub fn configure(&mut self, config: Config) {
+        self.config = config;
+        self.reload_retries();
+    }
+
+    /// Sets the first PSN, before anything is sent.
+    pub fn start(&mut self, psn: Psn) {
+        self.acked.psn = psn;
+        self.restart_at_acked();
+    }
+
+    /// Stops or resumes the starting of new requests.
+    pub fn set_draining(&mut self, draining: bool) {
+        self.draining = draining;
+    }
+
+    /// Goes on after a flush, as a QP does that leaves SQE.
+    pub fn resume(&mut self) {
+        self.failed = false;
+    }
+
+    /// Returns whether every request that was begun has completed.
+    pub fn is_drained(&self) -> bool {
+        self.acked == self.frontier && self.acked.packet == 0
+    }
+
+    /// Returns whether any PSN that was sent is still unacknowledged.
+    pub fn is_awaiting(&self) -> bool {
+        self.acked.psn != self.frontier.psn
+    }
+
+    /// Returns whether a request has completed in error, so that the QP must leave RTS.
+    pub fn has_failed(&self) -> bool {
+        self.failed
+    }
+
+    /// Returns the index of the oldest request not completed.
+    pub fn oldest(&self) -> u32 {
+        self.acked.index
+    }
+
+    /// Returns the index of the first request not wholly sent.
+    pub fn unsent(&self) -> u32 {
+        self.next.index
+    }
+
+    /// Returns what the requester is doing.
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot {
+            acked: self.acked.psn,
+            frontier: self.frontier.psn,
+            retries: self.retries,
+            rnr_retries: self.rnr_retries,
+            window: self.window.packets(),
+        }
+    }
+
+    /// Returns the next thing to do. A run that is not reported as sent is offered again.
+    pub fn poll(&mut self, host: &mut impl Host, limit: Limit) -> Step {
+        self.try_poll(host, limit).unwrap_or_else(Step::Wait)
+    }
+
+    fn try_poll(&mut self, host: &mut impl Host, limit: Limit) -> Result<Step, Wait> {
+        let request = self.next_request(host)?;
+        let fresh = self.next == self.frontier;
+        if self.next.packet == 0 && request.fence && self.replies > 0 {
+            return Err(Wait::Fence);
+        }
+        match request.work {
+            Work::Message(body) => return self.next_run(&request, body, limit).map(Step::Send),
+            Work::Invalid(cause) => self.refuse(host, self.next.index, cause),
+            Work::Local(KeyChange::Invalidate(_)) if fresh && self.acked != self.next => {
+                return Err(Wait::Fence);
+            }
+            // A resend passes over key changes: they were made the first time.
+            Work::Local(change) => match fresh.then(|| host.change_key(change)) {
+                Some(Err(denial)) => self.refuse(host, self.next.index, Cause::KeyChange(denial)),
+                Some(Ok(())) | None => {
+                    self.advance_next(0, 0);
+                    self.retire(host);
+                }
+            },
+        }
+        Ok(Step::Again)
+    }
+
+    fn next_request(&mut self, host: &mut impl Host) -> Result<Request, Wait> {
+        if self.failed {
+            return Err(Wait::Failed);
+        }
+        if let Timer::Rnr(_) = self.timer {
+            return Err(Wait::Rnr);
+        }
+        if let Some((index, _)) = self.doomed {
+            if self.next.index.wrapping_sub(index) as i32 >= 0 {
+                return Err(Wait::Response);
+            }
+        }
+        if self.draining && self.next == self.frontier && self.next.packet == 0 {
+            return Err(Wait::Drain);
+        }
+        host.request(self.next.index)
+            .ok_or(match self.is_awaiting() {
+                true => Wait::Response,
+                false => Wait::Idle,
+            })
+    }
+
+    fn next_run(&self, request: &Request, body: Body, limit: Limit) -> Result<Outgoing, Wait> {
+        let Config { mtu, service, .. } = self.config;
+        let psns = request.psns(mtu);
+        let left = psns.saturating_sub(self.next.packet);
+        let offset = mtu.span(self.next.packet);
+        let in_flight = self.next.psn.since(self.acked.psn);
+        let room = self.window.packets().saturating_sub(in_flight);
+        if room == 0 {
+            return Err(Wait::Window);
+        }
+
+        let mut run = Run::only(self.next.psn, body);
+        let needs_reply = request.needs_reply();
+        if needs_reply {
+            if self.replies >= self.config.max_rd_atomic.max(1) {
+                return Err(Wait::ReadDepth);
+            }
+            if in_flight.saturating_add(left) > Psn::HALF {
+                return Err(Wait::Window);
+            }
+            if let Body::Read(source) = body {
+                run.body = Body::Read(source.skip(offset));
+            }
+        } else {
+            run.packets = left.min(limit.packets.max(1));
+            if service == Service::Rc && !limit.direct {
+                run.packets = run.packets.min(room).min(self.window.ack_interval());
+            }
+            run.len = request
+                .len
+                .saturating_sub(offset)
+                .min(mtu.span(run.packets));
+            run.first = self.next.packet == 0;
+            run.last = run.packets == left;
+            run.solicited = run.last && request.solicited;
+        }
+        run.ack_request = service == Service::Rc;
+        Ok(Outgoing {
+            run,
+            index: self.next.index,
+            offset,
+            psns,
+            needs_reply,
+        })
+    }
+
+    /// Notes that the first `packets` of the run from the last poll have left.
+    pub fn sent(&mut self, host: &mut impl Host, outgoing: &Outgoing, packets: u32) {
+        if packets == 0 {
+            return;
+        }
+        let resent = self.frontier.psn.since(self.next.psn).min(packets);
+        if resent > 0 {
+            host.count(Counter::ResentPackets, resent);
+        }
+        if outgoing.needs_reply {
+            self.replies = self.replies.saturating_add(1);
+            let left = outgoing.psns.saturating_sub(self.next.packet);
+            self.advance_next(left, outgoing.psns);
+        } else {
+            self.advance_next(packets, outgoing.psns);
+        }
+
+        if self.config.service != Service::Rc {
+            if self.acked.advance(packets, outgoing.psns) {
+                host.complete(outgoing.index, Ok(()));
+            }
+        } else if self.timer == Timer::Off {
+            self.timer = Timer::Restart;
+        }
+    }
+
+    fn advance_next(&mut self, count: u32, total: u32) {
+        self.next.advance(count, total);
+        if self.frontier.is_before(&self.next) {
+            self.frontier = self.next;
+        }
+    }
+
+    /// Fails request `index` for a local reason, once all before it have completed.
+    pub fn refuse(&mut self, host: &mut impl Host, index: u32, cause: Cause) {
+        self.doomed = Some((index, cause));
+        self.retire(host);
+    }
+
+    /// Completes the oldest requests while they need nothing from the peer.
+    fn retire(&mut self, host: &mut impl Host) {
+        loop {
+            let index = self.acked.index;
+            match self.doomed {
+                Some((doomed, cause)) if doomed == index => return self.fail(host, cause),
+                _ if index == self.frontier.index => return,
+                _ => {}
+            }
+            if !matches!(host.request(index).map(|r| r.work), Some(Work::Local(_))) {
+                return;
+            }
+            self.acked.advance(0, 0);
+            host.complete(index, Ok(()));
+        }
+    }
+
+    /// Completes the oldest request in error, and gives up all that is outstanding.
+    fn fail(&mut self, host: &mut impl Host, cause: Cause) {
+        let index = self.acked.index;
+        self.acked = Position {
+            index: index.wrapping_add(1),
+            packet: 0,
+            psn: self.frontier.psn,
+        };
+        self.restart_at_acked();
+        self.doomed = None;
+        self.failed = true;
+        host.complete(index, Err(cause));
+    }
+
+    fn restart_at_acked(&mut self) {
+        self.rewind();
+        self.frontier = self.acked;
+    }
+
+    fn rewind(&mut self) {
+        self.next = self.acked;
+        self.replies = 0;
+        self.timer = Timer::Off;
+    }
+
+    fn reload_retries(&mut self) {
+        self.retries = self.config.retry_cnt;
+        self.rnr_retries = self.config.rnr_retry;
+    }
+
+    /// Flushes the oldest request, and returns whether there was one.
+    pub fn flush(&mut self, host: &mut impl Host) -> bool {
+        let posted = host.request(self.acked.index).is_some();
+        if posted {
+            self.fail(host, Cause::Flushed);
+        }
+        posted
+    }
+
+    /// Returns when the host must call [`Self::expire`]. Ask after every batch of other calls.
+    pub fn deadline(&mut self, host: &mut impl Host) -> Option<Time> {
+        if self.timer == Timer::Restart {
+            self.timer = time::ack_timeout(self.config.timeout)
+                .map_or(Timer::Off, |timeout| Timer::Ack(host.now().after(timeout)));
+        }
+        match self.timer {
+            Timer::Ack(deadline) | Timer::Rnr(deadline) => Some(deadline),
+            Timer::Off | Timer::Restart => None,
+        }
+    }
+
+    /// Acts on the deadline if it has come.
+    pub fn expire(&mut self, host: &mut impl Host) {
+        match self.timer {
+            Timer::Rnr(deadline) if host.now() >= deadline => self.timer = Timer::Off,
+            Timer::Ack(deadline) if host.now() >= deadline => {
+                self.window.collapse();
+                self.retry(host, Counter::LocalAckTimeout);
+            }
+            _ => {}
+        }
+    }
+
+    /// Goes back to the oldest unacknowledged PSN, at the price of one retry.
+    fn retry(&mut self, host: &mut impl Host, reason: Counter) {
+        let Some(retries) = self.retries.checked_sub(1) else {
+            host.count(Counter::RetriesExceeded, 1);
+            return self.fail(host, Cause::RetryExceeded);
+        };
+        self.retries = retries;
+        host.count(reason, 1);
+        host.count(Counter::Retries, 1);
+        self.rewind();
+        self.recovering = true;
+    }
+}

@@ -1,0 +1,220 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a requester does with responses.
+
+use super::{
+    Host,
+    Requester,
+    Timer,
+    RNR_FOREVER, //
+};
+use crate::{
+    counter::Counter,
+    error::Cause,
+    memory::Fault,
+    request::{
+        Request,
+        Work, //
+    },
+    run::{
+        Atomic,
+        Body,
+        Run,
+        Syndrome, //
+    },
+    time,
+};
+
+/// Why a response was not taken as it is.
+enum Refusal {
+    /// It says nothing about what is outstanding.
+    Stale,
+    /// It lies beyond a reply that is still awaited: an implied NAK.
+    Gap,
+    /// Its buffer is not there yet.
+    Later,
+    /// It fails the oldest request.
+    Fatal(Cause),
+}
+
+impl From<Fault> for Refusal {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Denied(denial) => Self::Fatal(Cause::LocalKey(denial)),
+            Fault::Later => Self::Later,
+        }
+    }
+}
+
+impl Requester {
+    /// Takes a run of responses, and returns how many of its packets are dealt with.
+    ///
+    /// That is fewer than all only after [`Fault::Later`].
+    pub fn receive(&mut self, host: &mut impl Host, run: &Run) -> u32 {
+        // A run that is not plainly the awaited one is taken packet by packet, so that it has
+        // exactly the effect that it would have on the wire.
+        if run.packets > 1 && run.psn == self.acked.psn {
+            match self.respond(host, run, 0) {
+                Ok(()) => return run.packets,
+                Err(Refusal::Later) => return 0,
+                Err(_) => {}
+            }
+        }
+        let mtu = self.config.mtu;
+        for packet in 0..run.packets {
+            match self.respond(host, &run.slice(packet, 1, mtu), mtu.span(packet)) {
+                Ok(()) => {}
+                Err(Refusal::Later) => return packet,
+                Err(Refusal::Fatal(cause)) => self.fail(host, cause),
+                Err(Refusal::Stale) => host.count(Counter::DropResponse, 1),
+                Err(Refusal::Gap) => {
+                    host.count(Counter::DropResponse, 1);
+                    if !self.recovering {
+                        self.window.halve();
+                        self.retry(host, Counter::ImpliedNak);
+                    }
+                }
+            }
+        }
+        run.packets
+    }
+
+    fn respond(&mut self, host: &mut impl Host, run: &Run, from: u32) -> Result<(), Refusal> {
+        let before = run.psn.since(self.acked.psn);
+        if before >= self.frontier.psn.since(self.acked.psn) {
+            return Err(Refusal::Stale);
+        }
+        match run.body {
+            Body::Ack(Syndrome::Ack, _) => self.acknowledge(host, before.saturating_add(1)),
+            Body::Ack(Syndrome::Reserved(_), _) => Err(Refusal::Stale),
+            // rxe follows an RNR NAK with a sequence NAK for the same PSN.
+            Body::Ack(Syndrome::Rnr(_) | Syndrome::Sequence, _)
+                if before == 0 && matches!(self.timer, Timer::Rnr(_)) =>
+            {
+                Err(Refusal::Stale)
+            }
+            body => {
+                self.acknowledge(host, before)?;
+                match body {
+                    _ if self.failed => Ok(()),
+                    Body::Ack(nak, _) => self.take_nak(host, nak, before > 0),
+                    _ => self.take_reply(host, run, from),
+                }
+            }
+        }
+    }
+
+    /// Takes the next `count` PSNs as acknowledged, up to the first that needs a reply.
+    fn acknowledge(&mut self, host: &mut impl Host, mut count: u32) -> Result<(), Refusal> {
+        while count > 0 && !self.failed {
+            let request = host.request(self.acked.index).ok_or(Refusal::Stale)?;
+            if request.needs_reply() {
+                return Err(Refusal::Gap);
+            }
+            let left = request.psns(self.config.mtu);
+            let taken = count.min(left.saturating_sub(self.acked.packet));
+            count = count.saturating_sub(taken);
+            self.progress(host, &request, taken);
+        }
+        Ok(())
+    }
+
+    /// Moves on by `count` PSNs of the oldest request, and completes it if they were its last.
+    fn progress(&mut self, host: &mut impl Host, request: &Request, count: u32) {
+        let index = self.acked.index;
+        if self.acked.advance(count, request.psns(self.config.mtu)) {
+            if request.needs_reply() {
+                self.replies = self.replies.saturating_sub(1);
+            }
+            host.complete(index, Ok(()));
+            self.retire(host);
+        }
+        self.reload_retries();
+        self.recovering = false;
+        self.window.grow(count);
+        // A late response can overtake a resend.
+        if self.acked.is_before(&self.next) {
+            self.timer = Timer::Restart;
+        } else {
+            self.rewind();
+        }
+    }
+
+    fn take_nak(&mut self, host: &mut impl Host, nak: Syndrome, news: bool) -> Result<(), Refusal> {
+        match nak {
+            Syndrome::Rnr(timer) => return self.wait_for_receiver(host, timer),
+            Syndrome::Sequence => {
+                host.count(Counter::ReceivedSeqErr, news.into());
+                self.window.halve();
+                self.retry(host, Counter::PacketSeqErr);
+                return Ok(());
+            }
+            _ => {}
+        }
+        Err(Refusal::Fatal(match nak {
+            Syndrome::InvalidRequest => {
+                host.count(Counter::ReqRemoteInvalidRequest, 1);
+                Cause::RemoteInvalidRequest
+            }
+            Syndrome::RemoteAccess => {
+                host.count(Counter::ReqRemoteAccessErrors, 1);
+                Cause::RemoteAccess
+            }
+            _ => Cause::RemoteOperation,
+        }))
+    }
+
+    fn wait_for_receiver(&mut self, host: &mut impl Host, timer: u8) -> Result<(), Refusal> {
+        host.count(Counter::ReceivedRnr, 1);
+        if self.config.rnr_retry != RNR_FOREVER {
+            let Some(left) = self.rnr_retries.checked_sub(1) else {
+                host.count(Counter::RnrRetriesExceeded, 1);
+                return Err(Refusal::Fatal(Cause::RnrRetryExceeded));
+            };
+            self.rnr_retries = left;
+        }
+        host.count(Counter::RnrNakRetry, 1);
+        // The peer is there, so losses during a long wait for it must not add up.
+        self.retries = self.config.retry_cnt;
+        self.window.halve();
+        self.rewind();
+        self.recovering = true;
+        self.timer = Timer::Rnr(host.now().after(time::rnr_wait(timer)));
+        Ok(())
+    }
+
+    /// Takes READ data or an atomic's result at the awaited PSN.
+    fn take_reply(&mut self, host: &mut impl Host, run: &Run, from: u32) -> Result<(), Refusal> {
+        let mtu = self.config.mtu;
+        let index = self.acked.index;
+        let request = host.request(index).ok_or(Refusal::Stale)?;
+        let Work::Message(asked) = request.work else {
+            return Err(Refusal::Stale);
+        };
+        match (asked, run.body) {
+            (
+                Body::Read(_) | Body::Flush(..) | Body::Atomic(_, Atomic::Write(_)),
+                Body::ReadResponse(_),
+            ) => {
+                // `first` is not checked: rxe resumes a READ without it, and hardware with it.
+                let left = request.psns(mtu).saturating_sub(self.acked.packet);
+                let offset = mtu.span(self.acked.packet);
+                let len = request
+                    .len
+                    .saturating_sub(offset)
+                    .min(mtu.span(run.packets));
+                if run.len != len || run.packets > left || run.last != (run.packets == left) {
+                    return Err(Refusal::Fatal(Cause::BadResponse));
+                }
+                host.place(index, offset, from, len)?;
+            }
+            (
+                Body::Atomic(_, Atomic::CompareSwap { .. } | Atomic::FetchAdd(_)),
+                Body::AtomicAck(value, _),
+            ) => host.place_value(index, value)?,
+            _ => return Err(Refusal::Fatal(Cause::BadResponse)),
+        }
+        self.progress(host, &request, run.packets);
+        Ok(())
+    }
+}

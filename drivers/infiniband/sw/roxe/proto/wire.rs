@@ -1,0 +1,176 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Packets as bytes: IP, UDP, the transport headers, padding and the ICRC.
+
+mod bytes;
+mod envelope;
+mod opcode;
+mod transport;
+
+pub(crate) use self::bytes::Reader;
+pub use self::envelope::{
+    Envelope,
+    Gid,
+    GRH_LEN,
+    UDP_PORT, //
+};
+
+use self::bytes::Writer;
+use crate::{
+    counter::Counter,
+    number::Qpn,
+    run::{
+        Run,
+        Service, //
+    },
+};
+
+/// The most bytes that come before the payload: IPv6, UDP, BTH and AtomicETH.
+pub const MAX_HEADERS: usize = 40 + 8 + 12 + 28;
+
+/// The length of the ICRC.
+pub const ICRC_LEN: u32 = 4;
+
+/// Why a packet is dropped before it reaches a QP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reject {
+    /// It is truncated, its lengths disagree, or its IP header is not a plain one.
+    Malformed,
+    /// The transport version is not 0.
+    Version,
+    /// The P_Key is not of the default partition.
+    Pkey,
+    /// It is a congestion notice.
+    Cnp,
+    /// The opcode is of a transport other than RC, UC and UD.
+    Transport,
+}
+
+impl Reject {
+    /// Returns the counter named for the reason.
+    pub const fn counter(self) -> Counter {
+        match self {
+            Self::Malformed => Counter::DropMalformed,
+            Self::Version => Counter::DropVersion,
+            Self::Pkey => Counter::DropPkey,
+            Self::Cnp => Counter::DropCnp,
+            Self::Transport => Counter::DropTransport,
+        }
+    }
+}
+
+/// A run with its addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Packet {
+    /// The IP and UDP fields.
+    pub envelope: Envelope,
+    /// The transport that the opcode belongs to.
+    pub service: Service,
+    /// The destination QP.
+    pub destination: Qpn,
+    /// What the packet says.
+    pub run: Run,
+}
+
+impl Packet {
+    /// Parses a packet of `len` bytes, from its IP header to its ICRC.
+    ///
+    /// `head` holds the first [`MAX_HEADERS`] of them, or all if there are fewer. Returns the
+    /// packet and the offset of its payload. The ICRC is not checked.
+    pub fn parse(head: &[u8], len: u32) -> Result<(Self, u32), Reject> {
+        let mut reader = Reader::new(head);
+        let envelope = Envelope::parse(&mut reader, len).ok_or(Reject::Malformed)?;
+        let (service, destination, mut run, pad) = transport::parse(&mut reader)?;
+        let offset = head.len().saturating_sub(reader.remaining()) as u32;
+        run.len = len
+            .checked_sub(offset.saturating_add(pad).saturating_add(ICRC_LEN))
+            .filter(|_| len & 3 == 0)
+            .ok_or(Reject::Malformed)?;
+        let packet = Self {
+            envelope,
+            service,
+            destination,
+            run,
+        };
+        Ok((packet, offset))
+    }
+
+    /// Writes the headers of a run of one packet, and returns them.
+    ///
+    /// The payload, [`Self::pad`] zeros and the ICRC follow.
+    pub fn emit<'a>(&self, buffer: &'a mut [u8; MAX_HEADERS]) -> &'a [u8] {
+        let mut writer = Writer::new(buffer);
+        self.envelope.emit(&mut writer, self.wire_len());
+        transport::emit(&mut writer, self);
+        writer.finish()
+    }
+
+    /// Returns the zeros that round the payload up to a multiple of four.
+    pub const fn pad(&self) -> u32 {
+        self.run.len.wrapping_neg() & 3
+    }
+
+    /// Returns the bytes that the packets of the run take, each from its IP header to its ICRC.
+    pub fn wire_len(&self) -> u32 {
+        let each = self.envelope.len().saturating_add(transport::BTH_LEN);
+        each.saturating_add(ICRC_LEN)
+            .saturating_mul(self.run.packets)
+            .saturating_add(transport::extension_len(&self.run))
+            .saturating_add(self.run.len)
+            .saturating_add(self.pad())
+    }
+
+    /// Returns the bytes that start the receive buffer of a datagram.
+    pub fn grh(&self) -> [u8; GRH_LEN] {
+        self.envelope.grh(self.wire_len())
+    }
+}
+
+/// The start of a packet as the ICRC sees it.
+///
+/// The ICRC is the Ethernet CRC-32 of [`Self::bytes`] and then of the packet from
+/// [`Self::covers`] up to the ICRC itself, stored least significant byte first.
+pub struct Invariant {
+    bytes: [u8; Self::MAX],
+    covers: usize,
+}
+
+impl Invariant {
+    /// Eight bytes of ones stand in for InfiniBand's local route header.
+    const PREFIX: usize = 8;
+    const MAX: usize = Self::PREFIX + 40 + 8 + 12;
+
+    /// Copies the IP header, the UDP header and the BTH from `head`, with ones in the fields
+    /// that may change on the way. Returns `None` if `head` does not hold them.
+    pub fn new(head: &[u8]) -> Option<Self> {
+        // TOS, TTL, the two checksums, and the congestion bits.
+        const IPV4: &[usize] = &[1, 8, 10, 11, 26, 27, 32];
+        // Traffic class, flow label, hop limit, the UDP checksum, and the congestion bits.
+        const IPV6: &[usize] = &[1, 2, 3, 7, 46, 47, 52];
+
+        let (covers, variant, class_bits) = match head.first()? {
+            0x45 => (40, IPV4, 0),
+            0x60..=0x6f => (60, IPV6, 0x0f),
+            _ => return None,
+        };
+        let mut bytes = [0xff; Self::MAX];
+        let headers = bytes.get_mut(Self::PREFIX..)?.get_mut(..covers)?;
+        headers.copy_from_slice(head.get(..covers)?);
+        *headers.first_mut()? |= class_bits;
+        for &index in variant {
+            *headers.get_mut(index)? = 0xff;
+        }
+        Some(Self { bytes, covers })
+    }
+
+    /// Returns the bytes with which the CRC starts.
+    pub fn bytes(&self) -> &[u8] {
+        let len = self.covers.saturating_add(Self::PREFIX);
+        self.bytes.get(..len).unwrap_or_default()
+    }
+
+    /// Returns how many bytes of the packet those stand for.
+    pub const fn covers(&self) -> usize {
+        self.covers
+    }
+}

@@ -1,0 +1,268 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The BTH and the extension headers.
+
+use super::{
+    bytes::{
+        Reader,
+        Writer, //
+    },
+    opcode::{
+        self,
+        Kind,
+        Operation, //
+    },
+    Packet,
+    Reject, //
+};
+use crate::{
+    memory::Span,
+    number::{
+        Key,
+        Msn,
+        Psn,
+        Qpn, //
+    },
+    run::{
+        Atomic,
+        Body,
+        Flush,
+        Notice,
+        Run,
+        Service,
+        Syndrome, //
+    },
+};
+
+pub(super) const BTH_LEN: u32 = 12;
+
+const SOLICITED: u8 = 0x80;
+const MIGRATED: u8 = 0x40;
+const PAD_SHIFT: u8 = 4;
+const VERSION_MASK: u8 = 0x0f;
+const ACK_REQUEST: u32 = 1 << 31;
+const DEFAULT_PKEY: u16 = 0xffff;
+const FULL_MEMBER: u16 = 0x8000;
+
+/// Parses the transport headers. The run's length is left to the caller, who gets the pad count.
+pub(super) fn parse(reader: &mut Reader<'_>) -> Result<(Service, Qpn, Run, u32), Reject> {
+    let mut bth = || Some((reader.bytes()?, reader.u16()?, reader.u32()?, reader.u32()?));
+    let ([opcode, flags], pkey, destination, sequence) = bth().ok_or(Reject::Malformed)?;
+    if flags & VERSION_MASK != 0 {
+        return Err(Reject::Version);
+    }
+    if pkey | FULL_MEMBER != DEFAULT_PKEY {
+        return Err(Reject::Pkey);
+    }
+    if opcode == opcode::CNP {
+        return Err(Reject::Cnp);
+    }
+    let (service, operation) = opcode::decode(opcode).ok_or(Reject::Transport)?;
+
+    let mut run = Run::only(Psn::new(sequence), Body::Reserved(opcode));
+    run.ack_request = sequence & ACK_REQUEST != 0;
+    run.solicited = flags & SOLICITED != 0;
+    if let Some(operation) = operation {
+        run.first = operation.first;
+        run.last = operation.last;
+        run.body = parse_body(reader, service, operation).ok_or(Reject::Malformed)?;
+    }
+    let pad = u32::from(flags >> PAD_SHIFT & 3);
+    Ok((service, Qpn::new(destination), run, pad))
+}
+
+fn parse_body(reader: &mut Reader<'_>, service: Service, operation: Operation) -> Option<Body> {
+    let Operation { kind, first, last } = operation;
+    let immediate = |reader: &mut Reader<'_>| match kind {
+        Kind::SendImmediate | Kind::WriteImmediate => reader.bytes().map(Some),
+        _ => Some(None),
+    };
+    Some(match kind {
+        Kind::Send | Kind::SendImmediate if service == Service::Ud => Body::Datagram {
+            qkey: reader.u32()?,
+            source: Qpn::new(reader.u32()?),
+            immediate: immediate(reader)?,
+        },
+        Kind::Send | Kind::SendImmediate => Body::Send(immediate(reader)?.into()),
+        Kind::SendInvalidate => Body::Send(Notice::Invalidate(Key(reader.u32()?))),
+        Kind::Write | Kind::WriteImmediate => Body::Write {
+            target: match first {
+                true => parse_reth(reader)?,
+                false => Span::default(),
+            },
+            immediate: immediate(reader)?,
+        },
+        Kind::Read => Body::Read(parse_reth(reader)?),
+        Kind::CompareSwap | Kind::FetchAdd => {
+            let target = Span {
+                addr: reader.u64()?,
+                key: Key(reader.u32()?),
+                len: Atomic::LEN,
+            };
+            let (swap, compare) = (reader.u64()?, reader.u64()?);
+            match kind {
+                Kind::FetchAdd => Body::Atomic(target, Atomic::FetchAdd(swap)),
+                _ => Body::Atomic(target, Atomic::CompareSwap { compare, swap }),
+            }
+        }
+        // The payload has a fixed length, so it counts as a header here.
+        Kind::AtomicWrite => Body::Atomic(parse_reth(reader)?, Atomic::Write(reader.bytes()?)),
+        Kind::Flush => {
+            let [_, _, _, feth] = reader.bytes()?;
+            let flush = Flush {
+                placement: feth & 0xf,
+                selectivity: feth >> 4 & 3,
+            };
+            Body::Flush(parse_reth(reader)?, flush)
+        }
+        Kind::ReadResponse if !first && !last => Body::ReadResponse(Msn::default()),
+        Kind::ReadResponse | Kind::Ack | Kind::AtomicAck => {
+            let aeth = reader.u32()?;
+            let msn = Msn::new(aeth);
+            match (kind, Syndrome::from_byte((aeth >> 24) as u8)) {
+                (Kind::Ack, syndrome) => Body::Ack(syndrome, msn),
+                (Kind::AtomicAck, Syndrome::Ack) => Body::AtomicAck(reader.u64()?, msn),
+                (_, Syndrome::Ack) => Body::ReadResponse(msn),
+                // Only an ACK packet can carry a NAK.
+                (_, other) => Body::Ack(Syndrome::Reserved(other.to_byte()), msn),
+            }
+        }
+    })
+}
+
+fn parse_reth(reader: &mut Reader<'_>) -> Option<Span> {
+    Some(Span {
+        addr: reader.u64()?,
+        key: Key(reader.u32()?),
+        len: reader.u32()?,
+    })
+}
+
+/// Returns the kind of the run's last packet, or the opcode if it is a reserved one.
+fn kind(run: &Run) -> Result<Kind, u8> {
+    Ok(match run.body {
+        Body::Send(Notice::Immediate(_)) if run.last => Kind::SendImmediate,
+        Body::Send(Notice::Invalidate(_)) if run.last => Kind::SendInvalidate,
+        Body::Datagram { immediate, .. } if immediate.is_some() => Kind::SendImmediate,
+        Body::Send(_) | Body::Datagram { .. } => Kind::Send,
+        Body::Write { immediate, .. } if run.last && immediate.is_some() => Kind::WriteImmediate,
+        Body::Write { .. } => Kind::Write,
+        Body::Read(_) => Kind::Read,
+        Body::Atomic(_, Atomic::CompareSwap { .. }) => Kind::CompareSwap,
+        Body::Atomic(_, Atomic::FetchAdd(_)) => Kind::FetchAdd,
+        Body::Atomic(_, Atomic::Write(_)) => Kind::AtomicWrite,
+        Body::Flush(..) => Kind::Flush,
+        Body::ReadResponse(_) => Kind::ReadResponse,
+        Body::Ack(..) => Kind::Ack,
+        Body::AtomicAck(..) => Kind::AtomicAck,
+        Body::Reserved(opcode) => return Err(opcode),
+    })
+}
+
+/// Returns the bytes of extension headers in all packets of the run.
+pub(super) fn extension_len(run: &Run) -> u32 {
+    let reth = if run.first { 16 } else { 0 };
+    let deth = match run.body {
+        Body::Datagram { .. } => 8,
+        _ => 0,
+    };
+    match kind(run) {
+        Ok(Kind::Send) => deth,
+        Ok(Kind::SendImmediate | Kind::SendInvalidate) => deth | 4,
+        Ok(Kind::Write | Kind::Read) => reth,
+        Ok(Kind::WriteImmediate) => reth | 4,
+        Ok(Kind::CompareSwap | Kind::FetchAdd) => 28,
+        Ok(Kind::AtomicWrite) => 24,
+        Ok(Kind::Flush) => 20,
+        Ok(Kind::ReadResponse) if run.first && run.last && run.packets > 1 => 8,
+        Ok(Kind::ReadResponse) if !run.first && !run.last => 0,
+        Ok(Kind::ReadResponse | Kind::Ack) => 4,
+        Ok(Kind::AtomicAck) => 12,
+        Err(_) => 0,
+    }
+}
+
+/// Writes the transport headers of a run of one packet.
+pub(super) fn emit(writer: &mut Writer<'_>, packet: &Packet) {
+    let run = &packet.run;
+    let (first, last) = (run.first, run.last);
+    let opcode = match kind(run) {
+        Ok(kind) => opcode::encode(packet.service, Operation { kind, first, last }),
+        Err(opcode) => opcode,
+    };
+    let solicited = if run.solicited { SOLICITED } else { 0 };
+    let ack_request = if run.ack_request { ACK_REQUEST } else { 0 };
+    writer.bytes([
+        opcode,
+        solicited | MIGRATED | (packet.pad() as u8) << PAD_SHIFT,
+    ]);
+    writer.u16(DEFAULT_PKEY);
+    writer.u32(packet.destination.get());
+    writer.u32(ack_request | run.psn.get());
+    emit_body(writer, run);
+}
+
+fn emit_body(writer: &mut Writer<'_>, run: &Run) {
+    let notice = |writer: &mut Writer<'_>, notice| match notice {
+        Notice::Immediate(data) if run.last => writer.bytes(data),
+        Notice::Invalidate(key) if run.last => writer.u32(key.0),
+        _ => {}
+    };
+    match run.body {
+        Body::Send(trailer) => notice(writer, trailer),
+        Body::Datagram {
+            qkey,
+            source,
+            immediate,
+        } => {
+            writer.u32(qkey);
+            writer.u32(source.get());
+            notice(writer, immediate.into());
+        }
+        Body::Write { target, immediate } => {
+            if run.first {
+                emit_reth(writer, target);
+            }
+            notice(writer, immediate.into());
+        }
+        Body::Read(source) => emit_reth(writer, source),
+        Body::Atomic(target, Atomic::CompareSwap { compare, swap }) => {
+            emit_atomic(writer, target, swap, compare);
+        }
+        Body::Atomic(target, Atomic::FetchAdd(add)) => emit_atomic(writer, target, add, 0),
+        Body::Atomic(target, Atomic::Write(data)) => {
+            emit_reth(writer, target);
+            writer.bytes(data);
+        }
+        Body::Flush(target, flush) => {
+            writer.u32(u32::from(
+                (flush.selectivity & 3) << 4 | flush.placement & 0xf,
+            ));
+            emit_reth(writer, target);
+        }
+        Body::ReadResponse(msn) if run.first || run.last => emit_aeth(writer, Syndrome::Ack, msn),
+        Body::Ack(syndrome, msn) => emit_aeth(writer, syndrome, msn),
+        Body::AtomicAck(original, msn) => {
+            emit_aeth(writer, Syndrome::Ack, msn);
+            writer.u64(original);
+        }
+        Body::ReadResponse(_) | Body::Reserved(_) => {}
+    }
+}
+
+fn emit_reth(writer: &mut Writer<'_>, span: Span) {
+    writer.u64(span.addr);
+    writer.u32(span.key.0);
+    writer.u32(span.len);
+}
+
+fn emit_atomic(writer: &mut Writer<'_>, target: Span, swap_or_add: u64, compare: u64) {
+    writer.u64(target.addr);
+    writer.u32(target.key.0);
+    writer.u64(swap_or_add);
+    writer.u64(compare);
+}
+
+fn emit_aeth(writer: &mut Writer<'_>, syndrome: Syndrome, msn: Msn) {
+    writer.u32(u32::from(syndrome.to_byte()) << 24 | msn.get());
+}
