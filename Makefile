@@ -19,8 +19,8 @@ lint: ## check the format of all code, and run the linters
 	@scripts/lint
 
 bench: ## measure roxe beside rxe, siw and TCP; ARGS=--help lists the options
-	@ROXE_LISTS='base bench' scripts/vm $(if $(JSON),--share '$(dir $(abspath $(JSON)))') \
-		python3 tools/testing/bench/bench.py $(if $(JSON),--json '$(abspath $(JSON))') $(ARGS) </dev/null
+	@ROXE_LISTS='base bench' scripts/vm $(if $(JSON),--share "$$(dirname -- "$$JSON")") \
+		python3 tools/testing/bench/bench.py $(if $(JSON),--json="$$JSON") $(ARGS) </dev/null
 
 clean: kdir ## remove what a build on this machine left in the checkout
 	+$(KBUILD) clean

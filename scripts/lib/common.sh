@@ -60,9 +60,9 @@ logged() {
 	) >/dev/null 9>&- &
 	ticker=$!
 	"$@" </dev/null >"$log" 2>&1 || status=$?
-	kill "$ticker"
+	kill "$ticker" 2>/dev/null || true
 	if ((status)); then
-		tail -n 30 "$log" >&2
+		tail -n 30 "$log" | cut -c1-300 >&2
 		die "that step failed; see $log. Running the command again resumes it."
 	fi
 }

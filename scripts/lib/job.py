@@ -24,7 +24,7 @@ def write_job(args: Namespace, terminal: bool) -> None:
         "kernel": [str(args.kernel)],
         "shares": args.share,
         "command": args.command or ["bash"],
-        "terminal": ["yes"] if terminal else [],
+        "terminal": [str(side) for side in shutil.get_terminal_size()] if terminal else [],
         "link": ["yes"] if args.listen or args.connect else [],
     }
     text = "".join(f"{name}=({shlex.join(words)})\n" for name, words in variables.items())
