@@ -6,6 +6,7 @@ use crate::{
     error::Cause,
     memory::{
         Access,
+        Grant,
         Span, //
     },
     number::{
@@ -128,8 +129,8 @@ pub struct Bind {
 pub enum KeyChange {
     /// Binds a window.
     Bind(Bind),
-    /// Makes a fast-registration region valid with this key and these rights.
-    Register(Key, Access),
+    /// Makes a fast-registration region valid with this key, these bounds and these rights.
+    Register(Grant),
     /// Frees a fast-registration region or a type 2 window.
     Invalidate(Key),
 }
