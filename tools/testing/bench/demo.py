@@ -3,6 +3,7 @@
 
 import itertools
 import sys
+import textwrap
 
 import rig
 from rows import Metric, perftest_column
@@ -15,8 +16,8 @@ def step(title: str) -> None:
 
 
 def show(output: str) -> None:
-    for line in output.strip().splitlines():
-        print(f"   {line}".expandtabs(4), flush=True)
+    for line in textwrap.dedent(output).strip("\n").splitlines():
+        print("   " + line.expandtabs(), flush=True)
 
 
 def show_counters(end: rig.End, expected: dict[str, str]) -> list[str]:
@@ -50,7 +51,7 @@ def one_device() -> list[str]:
         rping = ["rping", "-V", "-C", "3", "-a", end.address, "-p", str(port)]
         show(link.converse([*rping, "-s"], [*rping, "-c", "-v"], port))
 
-        flood = "-q 64 -s 1048576 -D 4"
+        flood = "-q 64 -s 1048576 -n 32"
         step(f"ib_write_bw {flood}: a flood")
         write_bandwidth(link, flood)
 

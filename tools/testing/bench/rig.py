@@ -22,6 +22,10 @@ class RunError(Exception):
     """A command failed or did not end."""
 
 
+def _tail(output: str) -> str:
+    return "\n".join(output.splitlines()[-10:])
+
+
 def run(*command: str) -> str:
     """Run a command and return its output."""
     try:
@@ -29,7 +33,7 @@ def run(*command: str) -> str:
     except subprocess.TimeoutExpired:
         raise RunError(f"{' '.join(command)}: still running after {TIME_LIMIT} s") from None
     if result.returncode:
-        raise RunError(f"{' '.join(command)}:\n{result.stdout}{result.stderr}".strip())
+        raise RunError(f"{' '.join(command)}:\n{_tail(result.stdout + result.stderr)}")
     return result.stdout
 
 
@@ -106,9 +110,9 @@ class Link:
                 process.wait(TIME_LIMIT)
             except (RunError, subprocess.TimeoutExpired) as error:
                 process.kill()
-                raise RunError(f"{error}\nserver: {process.communicate()[0]}".strip()) from None
+                raise RunError(f"{error}\nserver: {_tail(process.communicate()[0])}") from None
             if process.returncode:
-                raise RunError(f"{' '.join(server)}:\n{process.communicate()[0]}".strip())
+                raise RunError(f"{' '.join(server)}:\n{_tail(process.communicate()[0])}")
         return output
 
     def _await_listener(self, server: subprocess.Popen[str], port: int) -> None:
