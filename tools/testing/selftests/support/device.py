@@ -2,6 +2,7 @@
 """Netdevs, the RDMA devices on them, and their counters."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from ipaddress import IPv6Address
@@ -55,6 +56,14 @@ class Device:
     def debugfs(self) -> Path:
         return Path("/sys/kernel/debug/roxe", self.name)
 
+    def _read(self, file: str) -> str:
+        """Read a file of the port. Under emulation, pathlib takes many times as long."""
+        fd = os.open(f"/sys/class/infiniband/{self.name}/ports/1/{file}", os.O_RDONLY)
+        try:
+            return os.read(fd, 256).decode().strip()
+        finally:
+            os.close(fd)
+
     def exists(self) -> bool:
         return self.sysfs.exists()
 
@@ -69,7 +78,7 @@ class Device:
         gid = gid_of(address)
         for index in range(16):
             with contextlib.suppress(OSError):
-                if (self.port / f"gids/{index}").read_text().strip() == gid:
+                if self._read(f"gids/{index}") == gid:
                     return index
         return None
 
@@ -90,11 +99,11 @@ class Device:
 
     def counter(self, name: str) -> int:
         """Return one counter from sysfs, which is much quicker than `counters`."""
-        return int((self.port / "hw_counters" / name).read_text())
+        return int(self._read(f"hw_counters/{name}"))
 
     def sysfs_counters(self, directory: str = "hw_counters") -> dict[str, int]:
-        files = (self.port / directory).iterdir()
-        return {file.name: int(file.read_text()) for file in files if file.name != "lifespan"}
+        names = set(os.listdir(self.port / directory)) - {"lifespan"}
+        return {name: int(self._read(f"{directory}/{name}")) for name in names}
 
     @contextlib.contextmanager
     def setting(self, file: str, value: object) -> Iterator[None]:
