@@ -5,10 +5,16 @@
 //! The host asks for work with [`Requester::poll`], sends what it can of the run, and says how
 //! much with [`Requester::sent`]. Only then may it hand in the responses to that run.
 
+mod position;
 mod response;
+mod timer;
 mod window;
 
-use self::window::Window;
+use self::{
+    position::Position,
+    timer::Timer,
+    window::Window, //
+};
 use crate::{
     counter::Counter,
     error::Cause,
@@ -30,10 +36,7 @@ use crate::{
         Run,
         Service, //
     },
-    time::{
-        self,
-        Time, //
-    },
+    time::Time, //
 };
 
 /// What a requester needs from its QP.
@@ -49,7 +52,7 @@ pub trait Host {
     fn change_key(&mut self, change: KeyChange) -> Result<(), Denial>;
 
     /// Copies `len` bytes, from `from` in the payload of the run being received, to `offset` in
-    /// the request's buffer.
+    /// the request's buffer. `len` is 0 for a FLUSH or an ATOMIC WRITE, which have no buffer.
     fn place(&mut self, index: u32, offset: u32, from: u32, len: u32) -> Result<(), Fault>;
 
     /// Stores the result of an atomic in the request's buffer.
@@ -70,7 +73,7 @@ pub trait Host {
 pub struct Config {
     /// The transport.
     pub service: Service,
-    /// The path MTU.
+    /// The path MTU. On UD it must hold every valid datagram, which is never cut into packets.
     pub mtu: Mtu,
     /// The code of the local ACK timeout.
     pub timeout: u8,
@@ -140,46 +143,6 @@ pub enum Wait {
     Failed,
 }
 
-/// A place in the stream of requests.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Position {
-    index: u32,
-    /// The PSNs of this request that lie before the position.
-    packet: u32,
-    psn: Psn,
-}
-
-impl Position {
-    /// Moves `count` PSNs on in a request that takes `total`. Returns whether that ends it.
-    fn advance(&mut self, count: u32, total: u32) -> bool {
-        self.psn = self.psn.advance(count);
-        self.packet = self.packet.saturating_add(count);
-        let ends = self.packet >= total;
-        if ends {
-            self.index = self.index.wrapping_add(1);
-            self.packet = 0;
-        }
-        ends
-    }
-
-    fn is_before(&self, other: &Self) -> bool {
-        match other.index.wrapping_sub(self.index) as i32 {
-            0 => self.packet < other.packet,
-            ahead => ahead > 0,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Timer {
-    Off,
-    /// The ACK timeout runs from the next [`Requester::deadline`]. An answer that comes at once
-    /// thus costs no look at the clock.
-    Restart,
-    Ack(Time),
-    Rnr(Time),
-}
-
 /// What a requester is doing, for people to read.
 #[derive(Clone, Copy, Debug)]
 pub struct Snapshot {
@@ -213,6 +176,8 @@ pub struct Requester {
     rnr_retries: u8,
     timer: Timer,
     window: Window,
+    /// The last run left without its last packet, which is the one that asks for an ACK.
+    cut_short: bool,
     /// A resend has begun at `acked`, so responses from beyond it are no news.
     recovering: bool,
     /// No new request starts.
@@ -241,6 +206,7 @@ impl Requester {
             rnr_retries: config.rnr_retry,
             timer: Timer::Off,
             window: Window::new(),
+            cut_short: false,
             recovering: false,
             draining: false,
             doomed: None,
@@ -364,7 +330,8 @@ impl Requester {
         let offset = mtu.span(self.next.packet);
         let in_flight = self.next.psn.since(self.acked.psn);
         let room = self.window.packets().saturating_sub(in_flight);
-        if room == 0 {
+        // A full window opens only by an ACK, so one more packet may go to ask for it.
+        if room == 0 && !self.cut_short {
             return Err(Wait::Window);
         }
 
@@ -382,7 +349,9 @@ impl Requester {
             }
         } else {
             run.packets = left.min(limit.packets.max(1));
-            if service == Service::Rc && !limit.direct {
+            if room == 0 {
+                run.packets = 1;
+            } else if service == Service::Rc && !limit.direct {
                 run.packets = run.packets.min(room).min(self.window.ack_interval());
             }
             run.len = request
@@ -408,6 +377,7 @@ impl Requester {
         if packets == 0 {
             return;
         }
+        self.cut_short = packets < outgoing.run.packets;
         let resent = self.frontier.psn.since(self.next.psn).min(packets);
         if resent > 0 {
             host.count(Counter::ResentPackets, resent);
@@ -496,42 +466,5 @@ impl Requester {
             self.fail(host, Cause::Flushed);
         }
         posted
-    }
-
-    /// Returns when the host must call [`Self::expire`]. Ask after every batch of other calls.
-    pub fn deadline(&mut self, host: &mut impl Host) -> Option<Time> {
-        if self.timer == Timer::Restart {
-            self.timer = time::ack_timeout(self.config.timeout)
-                .map_or(Timer::Off, |timeout| Timer::Ack(host.now().after(timeout)));
-        }
-        match self.timer {
-            Timer::Ack(deadline) | Timer::Rnr(deadline) => Some(deadline),
-            Timer::Off | Timer::Restart => None,
-        }
-    }
-
-    /// Acts on the deadline if it has come.
-    pub fn expire(&mut self, host: &mut impl Host) {
-        match self.timer {
-            Timer::Rnr(deadline) if host.now() >= deadline => self.timer = Timer::Off,
-            Timer::Ack(deadline) if host.now() >= deadline => {
-                self.window.collapse();
-                self.retry(host, Counter::LocalAckTimeout);
-            }
-            _ => {}
-        }
-    }
-
-    /// Goes back to the oldest unacknowledged PSN, at the price of one retry.
-    fn retry(&mut self, host: &mut impl Host, reason: Counter) {
-        let Some(retries) = self.retries.checked_sub(1) else {
-            host.count(Counter::RetriesExceeded, 1);
-            return self.fail(host, Cause::RetryExceeded);
-        };
-        self.retries = retries;
-        host.count(reason, 1);
-        host.count(Counter::Retries, 1);
-        self.rewind();
-        self.recovering = true;
     }
 }

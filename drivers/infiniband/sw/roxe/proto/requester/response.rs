@@ -87,9 +87,10 @@ impl Requester {
         match run.body {
             Body::Ack(Syndrome::Ack, _) => self.acknowledge(host, before.saturating_add(1)),
             Body::Ack(Syndrome::Reserved(_), _) => Err(Refusal::Stale),
-            // rxe follows an RNR NAK with a sequence NAK for the same PSN.
+            // The resend that this asks for is already due, so it must not cost another retry.
+            // rxe follows an RNR NAK with a sequence NAK for the same PSN, and links duplicate.
             Body::Ack(Syndrome::Rnr(_) | Syndrome::Sequence, _)
-                if before == 0 && matches!(self.timer, Timer::Rnr(_)) =>
+                if before == 0 && self.recovering && self.next == self.acked =>
             {
                 Err(Refusal::Stale)
             }
