@@ -104,7 +104,7 @@ pub struct Received {
 pub struct Config {
     /// The transport.
     pub service: Service,
-    /// The path MTU.
+    /// The path MTU. On UD, the longest datagram that is taken.
     pub mtu: Mtu,
     /// The operations that the peer may use.
     pub access: Access,
@@ -164,6 +164,8 @@ pub struct Responder<S> {
     ack: Option<(Psn, Syndrome)>,
     /// The peer has been told that `expected` is missing or refused.
     nak_sent: bool,
+    /// The PSN of the dropped packet that drew the last sequence NAK.
+    dropped: Psn,
     /// A request was wrong, so that the QP must go to ERR.
     failed: bool,
 }
@@ -180,6 +182,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
             replies: Replies::new(replies),
             ack: None,
             nak_sent: false,
+            dropped: psn,
             failed: false,
         }
     }
@@ -281,6 +284,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
             Service::Rc if packet.psn != self.expected => {
                 if !self.nak_sent {
                     host.count(Counter::OutOfSequence, 1);
+                    self.dropped = packet.psn;
                     self.nak(self.expected, Syndrome::Sequence);
                 }
             }
@@ -298,6 +302,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
 
     fn accept(&mut self, host: &mut impl Host, run: &Run, from: u32) -> Result<(), Refusal> {
         let reply = self.execute(host, run, from)?;
+        let gap_untold = matches!(self.ack, Some((_, Syndrome::Sequence)));
         self.nak_sent = false;
         if run.last {
             self.msn = self.msn.next();
@@ -317,6 +322,11 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
                     self.acknowledge();
                 }
             }
+        }
+        // The late packet came before the NAK could leave. The one that overtook it is still
+        // missing, and with only an ACK the peer would wait for its timeout to learn that.
+        if gap_untold && !self.dropped.is_behind(self.expected) {
+            self.nak(self.expected, Syndrome::Sequence);
         }
         Ok(())
     }
