@@ -101,7 +101,7 @@ impl Key {
 
     /// Builds a key from its parts.
     pub const fn new(index: u32, variant: u8) -> Self {
-        Self(index << 8 | variant as u32)
+        Self((index << 8) | variant as u32)
     }
 
     /// Returns the part that names the region or window.

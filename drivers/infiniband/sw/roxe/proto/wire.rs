@@ -20,6 +20,7 @@ use crate::{
     counter::Counter,
     number::Qpn,
     run::{
+        Body,
         Run,
         Service, //
     },
@@ -82,9 +83,10 @@ impl Packet {
         let envelope = Envelope::parse(&mut reader, len).ok_or(Reject::Malformed)?;
         let (service, destination, mut run, pad) = transport::parse(&mut reader)?;
         let offset = head.len().saturating_sub(reader.remaining()) as u32;
+        let bare = matches!(run.body, Body::Ack(..) | Body::AtomicAck(..));
         run.len = len
             .checked_sub(offset.saturating_add(pad).saturating_add(ICRC_LEN))
-            .filter(|_| len & 3 == 0)
+            .filter(|payload| len & 3 == 0 && !(bare && (payload | pad) != 0))
             .ok_or(Reject::Malformed)?;
         let packet = Self {
             envelope,

@@ -126,7 +126,7 @@ impl Envelope {
     fn emit_ip(&self, writer: &mut Writer<'_>, len: u32) {
         let class = u32::from(self.traffic_class);
         if !self.is_ipv4() {
-            writer.u32(6 << 28 | class << 20 | self.flow_label & FLOW_LABEL_MASK);
+            writer.u32((6 << 28) | (class << 20) | (self.flow_label & FLOW_LABEL_MASK));
             writer.u16(len.saturating_sub(IPV6_LEN) as u16);
             writer.bytes([PROTOCOL_UDP, self.hop_limit]);
             writer.bytes(self.source.octets());
@@ -136,7 +136,7 @@ impl Envelope {
 
         // The ID is 0, which RFC 6864 allows for a packet that is never fragmented.
         let mut words = [
-            0x45 << 24 | class << 16 | len & 0xffff,
+            (0x45 << 24) | (class << 16) | (len & 0xffff),
             u32::from(DONT_FRAGMENT),
             u32::from_be_bytes([self.hop_limit, PROTOCOL_UDP, 0, 0]),
             self.source.to_bits() as u32,

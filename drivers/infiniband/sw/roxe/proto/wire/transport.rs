@@ -67,7 +67,7 @@ pub(super) fn parse(reader: &mut Reader<'_>) -> Result<(Service, Qpn, Run, u32),
         run.last = operation.last;
         run.body = parse_body(reader, service, operation).ok_or(Reject::Malformed)?;
     }
-    let pad = u32::from(flags >> PAD_SHIFT & 3);
+    let pad = u32::from((flags >> PAD_SHIFT) & 3);
     Ok((service, Qpn::new(destination), run, pad))
 }
 
@@ -111,7 +111,7 @@ fn parse_body(reader: &mut Reader<'_>, service: Service, operation: Operation) -
             let [_, _, _, feth] = reader.bytes()?;
             let flush = Flush {
                 placement: feth & 0xf,
-                selectivity: feth >> 4 & 3,
+                selectivity: (feth >> 4) & 3,
             };
             Body::Flush(parse_reth(reader)?, flush)
         }
@@ -194,7 +194,7 @@ pub(super) fn emit(writer: &mut Writer<'_>, packet: &Packet) {
     let ack_request = if run.ack_request { ACK_REQUEST } else { 0 };
     writer.bytes([
         opcode,
-        solicited | MIGRATED | (packet.pad() as u8) << PAD_SHIFT,
+        solicited | MIGRATED | ((packet.pad() as u8) << PAD_SHIFT),
     ]);
     writer.u16(DEFAULT_PKEY);
     writer.u32(packet.destination.get());
@@ -236,7 +236,7 @@ fn emit_body(writer: &mut Writer<'_>, run: &Run) {
         }
         Body::Flush(target, flush) => {
             writer.u32(u32::from(
-                (flush.selectivity & 3) << 4 | flush.placement & 0xf,
+                ((flush.selectivity & 3) << 4) | (flush.placement & 0xf),
             ));
             emit_reth(writer, target);
         }
@@ -264,5 +264,5 @@ fn emit_atomic(writer: &mut Writer<'_>, target: Span, swap_or_add: u64, compare:
 }
 
 fn emit_aeth(writer: &mut Writer<'_>, syndrome: Syndrome, msn: Msn) {
-    writer.u32(u32::from(syndrome.to_byte()) << 24 | msn.get());
+    writer.u32((u32::from(syndrome.to_byte()) << 24) | msn.get());
 }
