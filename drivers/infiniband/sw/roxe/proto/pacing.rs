@@ -113,7 +113,7 @@ impl Law {
         if self.alerted {
             return CERTAIN;
         }
-        self.raised.unwrap_or(self.idle_probability)
+        self.raised.unwrap_or(0).max(self.idle_probability)
     }
 
     /// Returns whether an owner holds more than its share of a FIFO that is above the threshold.
