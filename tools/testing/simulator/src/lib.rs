@@ -1,0 +1,41 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A deterministic simulator for the transport of roxe.
+//!
+//! A [`Pair`](pair::Pair) of QPs runs on a virtual clock. The tests script it; [`schedule`] drives
+//! it from a seed and checks it against a model. Every check is an assertion.
+
+#![forbid(unsafe_code)]
+
+pub mod frame;
+pub mod fuzz;
+pub mod host;
+pub mod link;
+pub mod memory;
+mod model;
+pub mod pair;
+pub mod qp;
+pub mod rng;
+pub mod schedule;
+mod workload;
+
+/// The names that nearly every file of the simulator and its tests needs.
+pub mod prelude {
+    pub use crate::{
+        memory::{Memory, BAD_KEY, KEY},
+        pair::{Pair, Path},
+        qp::{Attributes, Qp},
+        rng::Rng,
+    };
+    pub use roxe_proto::{
+        counter::Counter,
+        error::{Cause, Status},
+        memory::{Access, Denial, Fault, Grant, Reason, Span},
+        number::{Key, Msn, Mtu, Psn, Qpn},
+        request::{Bind, KeyChange, Request, Work},
+        responder::{Event, Received},
+        run::{Atomic, Body, Flush, Notice, Run, Service, Syndrome},
+        time::Time,
+        wire::Packet,
+    };
+}
