@@ -1,0 +1,51 @@
+# SPDX-License-Identifier: GPL-2.0
+"""An NVMe-oF disk, set up by the manual's recipes."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from apps.recipes import APPLICATIONS
+from support.lab import Route
+from support.wait import wait_until
+
+NQN = "nqn.2014-08.org.example:roxe"
+
+
+@dataclass(frozen=True)
+class Disk:
+    #: The block device, as in /dev/nvme0n1.
+    path: Path
+    #: The controller, as in /dev/nvme0.
+    controller: Path
+
+    def state(self) -> str:
+        """Return the controller's state: "live", "resetting", "connecting" and so on."""
+        return Path("/sys/class/nvme", self.controller.name, "state").read_text().strip()
+
+
+def _find_disk() -> Disk | None:
+    for subsystem in Path("/sys/class/nvme-subsystem").iterdir():
+        if (subsystem / "subsysnqn").read_text().strip() == NQN:
+            for namespace in subsystem.glob("nvme*n*"):
+                controller = next(entry for entry in subsystem.glob("nvme*") if entry.is_symlink())
+                disk = Disk(Path("/dev", namespace.name), Path("/dev", controller.name))
+                with contextlib.suppress(OSError), disk.path.open("rb"):
+                    return disk
+    return None
+
+
+@contextlib.contextmanager
+def nvme_disk(route: Route) -> Iterator[Disk]:
+    """Export 64 MiB of memory from the route's server and connect its client to it.
+
+    The kernel's NVMe drivers work in the first network namespace alone, so the route is a
+    same-host one or comes from `wire_in_one_namespace`.
+    """
+    with contextlib.ExitStack() as undo:
+        APPLICATIONS.run("nvme-target", route.server, NQN=NQN)
+        undo.callback(APPLICATIONS.run, "nvme-remove", NQN=NQN)
+        APPLICATIONS.run("nvme-connect", route.client, NQN=NQN, SERVER=route.server.address())
+        undo.callback(APPLICATIONS.run, "nvme-disconnect", NQN=NQN)
+        yield wait_until(_find_disk, "the NVMe disk")
