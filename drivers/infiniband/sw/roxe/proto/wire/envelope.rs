@@ -45,6 +45,11 @@ pub struct Envelope {
 }
 
 impl Envelope {
+    /// Parses the start of a packet of `len` bytes, whatever follows its UDP header.
+    pub fn of(head: &[u8], len: u32) -> Option<Self> {
+        Self::parse(&mut Reader::new(head), len)
+    }
+
     /// Returns whether the packet is IPv4.
     pub const fn is_ipv4(&self) -> bool {
         self.destination.to_ipv4_mapped().is_some()
