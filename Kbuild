@@ -1,0 +1,46 @@
+# SPDX-License-Identifier: GPL-2.0
+#
+# One module from four crates: the generated bindings, the abstractions over them, the
+# transport, and the driver. Each crate leaves its metadata beside its object for the next.
+
+roxe-dir := drivers/infiniband/sw/roxe
+
+obj-$(CONFIG_RDMA_ROXE) += roxe.o
+roxe-y := rust/helpers.o rust/trace.o rust/bindings/lib.o rust/lib.o \
+	  $(roxe-dir)/proto/lib.o $(roxe-dir)/roxe.o
+
+# Only Rust calls the helpers, by the prototypes that bindgen takes from their definitions.
+CFLAGS_REMOVE_rust/helpers.o := -Wmissing-prototypes -Wmissing-declarations
+CFLAGS_REMOVE_rust/trace.o := $(CFLAGS_REMOVE_rust/helpers.o)
+CFLAGS_rust/trace.o := -I$(src)/rust
+
+roxe-crate = --crate-name $(1) --emit=metadata=$(obj)/lib$(1).rmeta
+rustflags-y := -L $(obj)
+RUSTFLAGS_rust/bindings/lib.o := $(call roxe-crate,roxe_bindings)
+RUSTFLAGS_rust/lib.o := $(call roxe-crate,roxe_kernel) --extern roxe_bindings
+# The transport says no_std itself, for cargo, and Kbuild says it again.
+RUSTFLAGS_$(roxe-dir)/proto/lib.o := $(call roxe-crate,roxe_proto) -Aunused_attributes
+RUSTFLAGS_$(roxe-dir)/roxe.o := --extern roxe_kernel --extern roxe_proto
+
+roxe-bindings := rust/bindings/generated.rs
+export ROXE_BINDINGS := $(abspath $(obj)/$(roxe-bindings))
+
+$(obj)/rust/bindings/lib.o: $(obj)/$(roxe-bindings)
+$(obj)/rust/lib.o: $(obj)/rust/bindings/lib.o
+$(obj)/$(roxe-dir)/roxe.o: $(obj)/rust/lib.o $(obj)/$(roxe-dir)/proto/lib.o
+
+# libclang needs the flags that decide types and layout, and would reject many of GCC's others.
+roxe-bindgen-cflags = -Wp,-MMD,$(depfile) $(NOSTDINC_FLAGS) $(LINUXINCLUDE) $(modname_flags) \
+	-include $(srctree)/include/linux/compiler_types.h -I$(src)/rust -w -fno-builtin \
+	-DMODULE -D__BINDGEN__ \
+	$(filter -D% -std=% -fms-% -fshort-wchar -funsigned-char -fsanitize=kernel-address -O%,$(_c_flags))
+
+quiet_cmd_roxe_bindgen = BINDGEN $@
+      cmd_roxe_bindgen = $(BINDGEN) $< $(shell grep -v '^$(pound)' $(src)/rust/bindings/parameters) \
+	-o $@ -- $(roxe-bindgen-cflags)
+
+targets += $(roxe-bindings)
+$(obj)/$(roxe-bindings): $(src)/rust/bindings/headers.h $(src)/rust/bindings/parameters FORCE
+	$(call if_changed_dep,roxe_bindgen)
+
+clean-files += libroxe_bindings.rmeta libroxe_kernel.rmeta libroxe_proto.rmeta

@@ -1,0 +1,25 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Safe abstractions over what roxe needs and the `kernel` crate lacks.
+//!
+//! All `unsafe` code of the module is here, and none of its protocol.
+
+#![deny(
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic,
+    clippy::todo,
+    clippy::unimplemented,
+    clippy::unreachable,
+    clippy::unwrap_used
+)]
+
+use roxe_bindings as bindings;
+
+pub mod debugfs;
+pub mod mem;
+pub mod net;
+pub mod rdma;
+pub mod sync;
+pub mod system;
+pub mod trace;

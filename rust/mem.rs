@@ -1,0 +1,27 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Memory that others own or share: registered regions, and rings mapped into userspace.
+//!
+//! Its owner can change such memory at any time, so it is only ever copied from or to. No
+//! reference to it is made.
+
+mod fast;
+mod on_demand;
+mod pinned;
+mod range;
+mod shared;
+
+pub use self::{
+    fast::{
+        PageList,
+        ScatterList, //
+    },
+    on_demand::OnDemand,
+    pinned::Pinned,
+    range::{
+        Range,
+        RangeMut,
+        Word, //
+    },
+    shared::SharedBuffer,
+};

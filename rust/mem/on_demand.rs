@@ -1,0 +1,247 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! User memory that is faulted in when needed, and that the MM may take back.
+
+use super::{
+    Range,
+    RangeMut, //
+};
+use crate::{
+    bindings,
+    rdma::Link,
+    sync::{
+        Bh,
+        Gate, //
+    },
+    system,
+};
+use core::{
+    ops,
+    ptr, //
+};
+use kernel::{
+    error::{
+        from_err_ptr,
+        to_result, //
+    },
+    page::{
+        PAGE_SHIFT,
+        PAGE_SIZE, //
+    },
+    prelude::*,
+    sync::{
+        new_mutex,
+        Arc,
+        Mutex, //
+    },
+};
+
+/// A flag in a page's address: the page may be written.
+const WRITABLE: usize = 1;
+/// The most pages that change while the gate is closed once.
+const BATCH: usize = 4096;
+
+/// The address of each page, or 0 if it is not resident.
+///
+/// The core's own list cannot serve: faults write to it without a lock.
+type Pages = Gate<KVVec<usize>>;
+
+/// An on-demand range of the current process. Dropping it may sleep.
+///
+/// # Invariants
+///
+/// - The value owns `odp`, which belongs to the device of `_link` and covers `len` bytes at
+///   `addr`. Its `private` field points at `pages`, and is accessed under its mutex.
+/// - An address in `pages` is that of the page which the process has mapped there, writably if it
+///   has [`WRITABLE`]. [`invalidate`] clears it before that changes.
+#[pin_data(PinnedDrop)]
+pub struct OnDemand {
+    odp: *mut bindings::ib_umem_odp,
+    pages: Pin<KBox<Pages>>,
+    /// Makes faults take turns with the core's list.
+    #[pin]
+    faulting: Mutex<()>,
+    addr: usize,
+    len: usize,
+    _link: Arc<Link>,
+}
+
+// SAFETY: The umem may be used and released from any task.
+unsafe impl Send for OnDemand {}
+
+// SAFETY: All shared state is under the gate or a mutex.
+unsafe impl Sync for OnDemand {}
+
+static NOTIFIER: bindings::mmu_interval_notifier_ops = bindings::mmu_interval_notifier_ops {
+    invalidate: Some(invalidate),
+    // SAFETY: The other callbacks are optional.
+    ..unsafe { core::mem::zeroed() }
+};
+
+/// Changes the entries `indices`, a batch at a time.
+fn update(pages: &Pages, indices: ops::Range<usize>, mut entry: impl FnMut(usize) -> usize) {
+    for first in indices.clone().step_by(BATCH) {
+        let batch = first..indices.end.min(first + BATCH);
+        pages.change(|pages| {
+            let slots = pages.get_mut(batch.clone()).unwrap_or_default();
+            for (index, slot) in batch.zip(slots) {
+                *slot = entry(index);
+            }
+        });
+        system::cond_resched();
+    }
+}
+
+/// # Safety
+///
+/// The MM calls this for the notifier of an `ib_umem_odp` that [`OnDemand::new`] made.
+unsafe extern "C" fn invalidate(
+    notifier: *mut bindings::mmu_interval_notifier,
+    range: *const bindings::mmu_notifier_range,
+    sequence: c_ulong,
+) -> bool {
+    // SAFETY: The arguments are valid for the call. Releasing the umem waits for it, so `private`
+    // is null or points at live pages.
+    unsafe {
+        if !bindings::roxe_mmu_range_blockable(range) {
+            return false;
+        }
+        let odp = kernel::container_of!(notifier, bindings::ib_umem_odp, notifier);
+        let (first, last) = (
+            (*notifier).interval_tree.start,
+            (*notifier).interval_tree.last,
+        );
+        let start = (*range).start.max(first) - first;
+        let end = (*range).end.min(last + 1).saturating_sub(first);
+
+        bindings::roxe_odp_lock(odp);
+        bindings::roxe_mmu_interval_set_seq(notifier, sequence);
+        if let Some(pages) = (*odp).private.cast::<Pages>().as_ref() {
+            update(pages, start / PAGE_SIZE..end.div_ceil(PAGE_SIZE), |_| 0);
+        }
+        bindings::roxe_odp_unlock(odp);
+    }
+    true
+}
+
+impl OnDemand {
+    /// Watches `len` bytes at `addr`. No page is resident yet. May sleep.
+    pub fn new(link: &Arc<Link>, addr: usize, len: usize, writable: bool) -> Result<Arc<Self>> {
+        let count = (addr % PAGE_SIZE).checked_add(len).ok_or(EINVAL)?;
+        let pages = KVVec::zeroed(count.div_ceil(PAGE_SIZE), GFP_KERNEL_ACCOUNT | __GFP_NOWARN)?;
+        let pages = KBox::pin_init(Gate::new(pages), GFP_KERNEL_ACCOUNT)?;
+        let private = ptr::from_ref::<Pages>(&pages).cast_mut().cast();
+        let access = match writable {
+            true => bindings::IB_ACCESS_ON_DEMAND | bindings::IB_ACCESS_LOCAL_WRITE,
+            false => bindings::IB_ACCESS_ON_DEMAND,
+        } as c_int;
+
+        // The umem comes first, so that nothing can fail once it exists.
+        let this = try_pin_init!(Self {
+            // SAFETY: The device is valid, and the core checks the user's range. The new umem is
+            // ours, and `pages` outlives it.
+            odp: unsafe {
+                let odp = bindings::ib_umem_odp_get(link.as_raw(), addr, len, access, &NOTIFIER);
+                let odp = from_err_ptr(odp)?;
+                bindings::roxe_odp_lock(odp);
+                (*odp).private = private;
+                bindings::roxe_odp_unlock(odp);
+                odp
+            },
+            pages,
+            faulting <- new_mutex!(()),
+            addr,
+            len,
+            _link: link.clone(),
+        });
+        Arc::pin_init(this, GFP_KERNEL_ACCOUNT)
+    }
+
+    /// Returns the pages that `len` bytes from `offset` on touch, if they are within the range.
+    fn indices(&self, offset: usize, len: usize) -> Option<ops::Range<usize>> {
+        let end = offset.checked_add(len).filter(|end| *end <= self.len)?;
+        let start = self.addr % PAGE_SIZE;
+        Some((start + offset) / PAGE_SIZE..(start + end).div_ceil(PAGE_SIZE))
+    }
+
+    fn with<R>(
+        &self,
+        bh: &Bh,
+        (offset, len): (usize, usize),
+        flags: usize,
+        access: impl FnOnce(Range<'_>) -> R,
+    ) -> Option<R> {
+        let indices = self.indices(offset, len)?;
+        self.pages.pass(bh, |pages| {
+            let pages = pages.get(indices)?;
+            let resident = pages.iter().all(|page| *page != 0 && page & flags == flags);
+            let start = (self.addr + offset) % PAGE_SIZE;
+            // SAFETY: The pages are resident, and stay so while we are inside the gate.
+            resident.then(|| access(unsafe { Range::paged(pages, PAGE_SHIFT as u32, start, len) }))
+        })?
+    }
+
+    /// Runs `read` on `len` bytes from `offset` on, or returns `None` if they are not resident.
+    pub fn read<R>(
+        &self,
+        bh: &Bh,
+        offset: usize,
+        len: usize,
+        read: impl FnOnce(Range<'_>) -> R,
+    ) -> Option<R> {
+        self.with(bh, (offset, len), 0, read)
+    }
+
+    /// The same for writing.
+    pub fn write<R>(
+        &self,
+        bh: &Bh,
+        offset: usize,
+        len: usize,
+        write: impl FnOnce(RangeMut<'_>) -> R,
+    ) -> Option<R> {
+        // SAFETY: These are user pages that the process has mapped writably.
+        let write = |range: Range<'_>| write(unsafe { RangeMut::new(range) });
+        self.with(bh, (offset, len), WRITABLE, write)
+    }
+
+    /// Faults in `len` bytes from `offset` on. They may be gone again on return. May sleep.
+    pub fn fault(&self, offset: usize, len: usize, write: bool) -> Result {
+        let indices = self
+            .indices(offset, len)
+            .filter(|_| len > 0)
+            .ok_or(EFAULT)?;
+        let access = match write {
+            true => bindings::ROXE_HMM_PFN_WRITE as u64,
+            false => 0,
+        };
+        let start = (self.addr + offset) as u64;
+        let _turn = self.faulting.lock();
+        // SAFETY: We own the umem, and the range lies within it.
+        to_result(unsafe {
+            bindings::ib_umem_odp_map_dma_and_lock(self.odp, start, len as u64, access, true)
+        })?;
+        update(&self.pages, indices, |index| {
+            // SAFETY: The core's list has an entry for each page, which the fault has just
+            // filled. It left us the mutex, so no invalidation has come since.
+            let (pfn, address) = unsafe {
+                let pfn = *(*self.odp).map.pfn_list.add(index);
+                (pfn, bindings::roxe_hmm_pfn_address(pfn) as usize)
+            };
+            let writable = address != 0 && pfn & bindings::ROXE_HMM_PFN_WRITE != 0;
+            address | usize::from(writable)
+        });
+        // SAFETY: The fault left us the mutex.
+        unsafe { bindings::roxe_odp_unlock(self.odp) };
+        Ok(())
+    }
+}
+
+#[pinned_drop]
+impl PinnedDrop for OnDemand {
+    fn drop(self: Pin<&mut Self>) {
+        // SAFETY: We own the umem, and its device is alive. This removes the notifier before
+        // `pages` is freed.
+        unsafe { bindings::ib_umem_odp_release(self.odp) };
+    }
+}

@@ -1,0 +1,111 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! User memory that is pinned for as long as it is registered.
+
+use super::{
+    Range,
+    RangeMut, //
+};
+use crate::{
+    bindings,
+    rdma::Link, //
+};
+use kernel::{
+    error::from_err_ptr,
+    page::{
+        PAGE_SHIFT,
+        PAGE_SIZE, //
+    },
+    prelude::*,
+    sync::Arc,
+};
+
+/// Pinned pages of the current process. Dropping them may sleep.
+///
+/// # Invariants
+///
+/// - The value owns `umem`, which belongs to the device of `_link`.
+/// - Once constructed, `pages` has the address of every page that `umem` pins, in order. The
+///   memory is their `len` bytes from `start` on, pinned for writing if `writable`.
+pub struct Pinned {
+    umem: *mut bindings::ib_umem,
+    pages: KVVec<usize>,
+    start: usize,
+    len: usize,
+    writable: bool,
+    _link: Arc<Link>,
+}
+
+// SAFETY: A umem may be released from any task.
+unsafe impl Send for Pinned {}
+
+// SAFETY: Shared access only makes ranges.
+unsafe impl Sync for Pinned {}
+
+impl Pinned {
+    /// Pins `len` bytes at `addr`, and charges them to `RLIMIT_MEMLOCK`. May sleep.
+    pub fn new(link: &Arc<Link>, addr: usize, len: usize, writable: bool) -> Result<Self> {
+        let access = match writable {
+            true => bindings::IB_ACCESS_LOCAL_WRITE as c_int,
+            false => 0,
+        };
+        // SAFETY: The device is valid, and the core checks the user's range.
+        let umem =
+            from_err_ptr(unsafe { bindings::roxe_umem_get(link.as_raw(), addr, len, access) })?;
+        let mut this = Self {
+            umem,
+            pages: KVVec::new(),
+            start: addr % PAGE_SIZE,
+            len,
+            writable,
+            _link: link.clone(),
+        };
+
+        let count = this
+            .start
+            .checked_add(len)
+            .ok_or(EINVAL)?
+            .div_ceil(PAGE_SIZE);
+        this.pages = KVVec::with_capacity(count, GFP_KERNEL_ACCOUNT | __GFP_NOWARN)?;
+        // SAFETY: We own the umem, whose table has `orig_nents` entries of whole pages. Without
+        // highmem, which `INFINIBAND_VIRT_DMA` rules out, they are all mapped.
+        unsafe {
+            let table = (*umem).sgt_append.sgt;
+            let mut entry = table.sgl;
+            for _ in 0..table.orig_nents {
+                let first = bindings::roxe_sg_virt(entry) as usize;
+                for page in (first..first + (*entry).length as usize).step_by(PAGE_SIZE) {
+                    this.pages.push_within_capacity(page)?;
+                }
+                entry = bindings::roxe_sg_next(entry);
+            }
+        }
+        match this.pages.len() == count {
+            true => Ok(this),
+            false => Err(EFAULT),
+        }
+    }
+
+    /// Returns `len` bytes from `offset` on, if the memory has them.
+    #[inline]
+    pub fn range(&self, offset: usize, len: usize) -> Option<Range<'_>> {
+        // SAFETY: By the invariant the pages stay pinned while `self` is borrowed.
+        unsafe { Range::paged(&self.pages, PAGE_SHIFT as u32, self.start, self.len) }
+            .slice(offset, len)
+    }
+
+    /// The same for writing, if the memory was pinned for that.
+    #[inline]
+    pub fn range_mut(&self, offset: usize, len: usize) -> Option<RangeMut<'_>> {
+        let range = self.range(offset, len).filter(|_| self.writable)?;
+        // SAFETY: These are user pages that were pinned for writing.
+        Some(unsafe { RangeMut::new(range) })
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: We own the umem, its device is alive, and ranges would borrow `self`.
+        unsafe { bindings::ib_umem_release(self.umem) };
+    }
+}

@@ -1,0 +1,134 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Kernel memory that userspace maps and may overwrite at any time.
+
+use super::Range;
+use crate::bindings;
+use core::ptr::NonNull;
+use kernel::{
+    error::to_result,
+    mm::virt::{
+        flags,
+        VmaNew, //
+    },
+    page::PAGE_SIZE,
+    prelude::*,
+    sync::atomic::Atomic,
+};
+
+/// Zeroed pages that are charged to the caller's cgroup. Mappings outlive the buffer.
+///
+/// It may be dropped in softirq context, but not with interrupts disabled.
+///
+/// # Invariants
+///
+/// The value owns the `len` bytes at `base`, a vmalloc allocation of whole pages.
+pub struct SharedBuffer {
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: The allocation may be freed from any thread.
+unsafe impl Send for SharedBuffer {}
+
+// SAFETY: All accesses are volatile or atomic, and expect others to race with them.
+unsafe impl Sync for SharedBuffer {}
+
+impl SharedBuffer {
+    /// Allocates at least `len` bytes. May sleep.
+    pub fn new(len: usize) -> Result<Self> {
+        let len = len
+            .max(1)
+            .checked_next_multiple_of(PAGE_SIZE)
+            .ok_or(ENOMEM)?;
+        // SAFETY: The helper only allocates.
+        let base = unsafe { bindings::roxe_vzalloc_account(len) };
+        let base = NonNull::new(base.cast()).ok_or(ENOMEM)?;
+        Ok(Self { base, len })
+    }
+
+    /// Returns the size in bytes, a multiple of the page size.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// Returns a pointer to `count` values at `offset`, if they are aligned and in bounds.
+    #[inline]
+    fn at<T>(&self, offset: usize, count: usize) -> Option<*mut T> {
+        let end = offset.checked_add(count.checked_mul(size_of::<T>())?)?;
+        (end <= self.len && offset % align_of::<T>() == 0)
+            .then(|| self.base.as_ptr().wrapping_add(offset).cast())
+    }
+
+    /// Returns the 32-bit number at `offset`.
+    #[inline]
+    pub fn index(&self, offset: usize) -> Option<&Atomic<u32>> {
+        // SAFETY: The pointer is aligned and lives as long as `self`. The kernel's memory model
+        // lets our other accesses, which are volatile, race with an atomic.
+        Some(unsafe { Atomic::from_ptr(self.at(offset, 1)?) })
+    }
+
+    /// Copies out `N` bytes, reading each exactly once. `offset` and `N` are multiples of eight.
+    #[inline]
+    pub fn read<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
+        let words = self.at::<u64>(offset, N / 8)?;
+        let mut bytes = [0; N];
+        for (index, chunk) in bytes.chunks_exact_mut(8).enumerate() {
+            // SAFETY: The word is aligned and in bounds.
+            chunk.copy_from_slice(&unsafe { words.add(index).read_volatile() }.to_ne_bytes());
+        }
+        Some(bytes)
+    }
+
+    /// Copies in `words` at `offset`, a multiple of eight.
+    #[inline]
+    pub fn write(&self, offset: usize, words: &[u64]) -> Option<()> {
+        let target = self.at::<u64>(offset, words.len())?;
+        for (index, word) in words.iter().enumerate() {
+            // SAFETY: The word is aligned and in bounds.
+            unsafe { target.add(index).write_volatile(*word) };
+        }
+        Some(())
+    }
+
+    /// Returns `len` bytes from `offset` on.
+    #[inline]
+    pub fn range(&self, offset: usize, len: usize) -> Option<Range<'_>> {
+        // SAFETY: The bytes are in bounds and live as long as `self`.
+        Some(unsafe { Range::linear(self.at(offset, len)?, len) })
+    }
+
+    /// Copies `source` to `offset`.
+    pub fn copy_from(&self, offset: usize, source: Range<'_>) -> Option<()> {
+        // SAFETY: The target is in bounds.
+        unsafe { source.copy_to_raw(self.at(offset, source.len())?) };
+        Some(())
+    }
+
+    /// Maps the buffer from its start into a shared VMA that is no larger. May sleep.
+    pub fn map(&self, vma: &VmaNew) -> Result {
+        let len = vma.end() - vma.start();
+        if len > self.len || vma.flags() & flags::SHARED == 0 {
+            return Err(EINVAL);
+        }
+        vma.set_dontexpand();
+        vma.set_dontdump();
+        vma.set_mixedmap();
+        for offset in (0..len).step_by(PAGE_SIZE) {
+            // SAFETY: The VMA is being set up and the address lies within it. The page is ours,
+            // and the mapping takes its own reference.
+            to_result(unsafe {
+                let page = self.base.as_ptr().add(offset).cast();
+                bindings::roxe_vm_insert_vmalloc(vma.as_ptr().cast(), vma.start() + offset, page)
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for SharedBuffer {
+    fn drop(&mut self) {
+        // SAFETY: We own the allocation.
+        unsafe { bindings::vfree(self.base.as_ptr().cast()) };
+    }
+}

@@ -1,0 +1,31 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A UDP port on a netdev: sockets, routes, packets, and following the netdev's life.
+
+mod device;
+mod port;
+mod registry;
+mod route;
+mod skb;
+mod sockets;
+
+pub use self::{
+    device::{
+        NetDevice,
+        NetDeviceInfo,
+        Rtnl, //
+    },
+    port::{
+        Port,
+        Undelivered, //
+    },
+    registry::{
+        Endpoint,
+        Registry, //
+    },
+    route::Flow,
+    skb::{
+        Frame,
+        Skb, //
+    },
+};

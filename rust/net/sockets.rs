@@ -1,0 +1,154 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The UDP sockets of one namespace, and finding the endpoint that a packet is for.
+
+use super::{
+    Endpoint,
+    NetDevice,
+    Skb, //
+};
+use crate::{
+    bindings,
+    sync::{
+        Bh,
+        Entry,
+        Table, //
+    },
+};
+use core::{
+    iter,
+    ptr::NonNull, //
+};
+use kernel::{
+    error::from_err_ptr,
+    prelude::*,
+    sync::Arc, //
+};
+
+/// An endpoint as the receive path sees it.
+pub(super) struct Receiver<T> {
+    /// The address of its netdev, only to compare.
+    netdev: usize,
+    endpoint: Arc<T>,
+}
+
+/// # Invariants
+///
+/// The value owns the tunnel socket, whose namespace is live.
+struct Socket(NonNull<bindings::sock>);
+
+// SAFETY: A socket may be released from any task.
+unsafe impl Send for Socket {}
+
+// SAFETY: There is no shared access.
+unsafe impl Sync for Socket {}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        // SAFETY: We own the socket. This clears its user data.
+        unsafe { bindings::udp_tunnel_sock_release(self.0.as_ptr()) };
+    }
+}
+
+/// The port in one namespace. Dropping it may sleep.
+///
+/// # Invariants
+///
+/// The user data of each socket points at `receivers`, which outlives it by a grace period.
+pub(super) struct Sockets<T: Endpoint> {
+    ipv4: Option<Socket>,
+    ipv6: Option<Socket>,
+    receivers: Arc<Table<Receiver<T>>>,
+}
+
+impl<T: Endpoint> Sockets<T> {
+    /// Binds the port for IPv4, and for IPv6 if the kernel runs it. May sleep.
+    ///
+    /// # Safety
+    ///
+    /// `net` is live until the value is dropped.
+    pub(super) unsafe fn bind(net: *mut bindings::net) -> Result<Self> {
+        let mut this = Self {
+            ipv4: None,
+            ipv6: None,
+            receivers: Table::new(0..=u32::MAX - 1)?,
+        };
+        let mut config = bindings::udp_tunnel_sock_cfg {
+            sk_user_data: Arc::as_ptr(&this.receivers).cast_mut().cast(),
+            encap_type: 1,
+            encap_rcv: Some(Self::receive),
+            ..Default::default()
+        };
+        let mut bind = |ipv6| -> Result<Socket> {
+            // SAFETY: The namespace is live.
+            let sock = from_err_ptr(unsafe { bindings::roxe_udp_bind(net, T::UDP_PORT, ipv6) })?;
+            let socket = Socket(NonNull::new(sock).ok_or(ENOMEM)?);
+            // SAFETY: The socket is a new UDP one, and the user data is what `receive` expects.
+            unsafe { bindings::setup_udp_tunnel_sock(net, sock, &mut config) };
+            Ok(socket)
+        };
+        this.ipv4 = Some(bind(false)?);
+        this.ipv6 = match bind(true) {
+            Err(error) if error == EAFNOSUPPORT => None,
+            other => Some(other?),
+        };
+        Ok(this)
+    }
+
+    pub(super) fn has_ipv6(&self) -> bool {
+        self.ipv6.is_some()
+    }
+
+    /// Hands packets to `endpoint` until a grace period after the entry is dropped.
+    pub(super) fn serve(&self, netdev: &NetDevice, endpoint: Arc<T>) -> Result<Entry<Receiver<T>>> {
+        let netdev = netdev.as_raw() as usize;
+        let receiver = Arc::new(Receiver { netdev, endpoint }, GFP_KERNEL)?;
+        self.receivers.insert(receiver)
+    }
+
+    /// # Safety
+    ///
+    /// UDP calls this under RCU for a socket that [`Self::bind`] made, and gives us the skb.
+    unsafe extern "C" fn receive(sock: *mut bindings::sock, skb: *mut bindings::sk_buff) -> c_int {
+        // SAFETY: By the safety requirements. The user data is null or valid by the invariant.
+        let (skb, receivers) = unsafe {
+            let receivers = bindings::roxe_sk_user_data(sock).cast::<Table<Receiver<T>>>();
+            (
+                NonNull::new(skb).map(|skb| Skb::from_tunnel(skb)),
+                receivers.as_ref(),
+            )
+        };
+        if let (Some(skb), Some(receivers)) = (skb, receivers) {
+            Self::dispatch(receivers, &skb, &Bh::disable());
+        }
+        0
+    }
+
+    fn dispatch(receivers: &Table<Receiver<T>>, skb: &Skb, bh: &Bh) {
+        let all = || {
+            let after = |number: u32| receivers.find(number.checked_add(1)?, false, bh);
+            iter::successors(receivers.find(0, false, bh), move |(number, _)| {
+                after(*number)
+            })
+            .map(|(_, receiver)| receiver)
+        };
+        // A packet for a local address comes in on the loopback device, and one for a bond on the
+        // bond. Only its address tells whose it is.
+        let on_netdev = all().find(|receiver| receiver.netdev == skb.real_device() as usize);
+        let receiver = on_netdev
+            .filter(|_| skb.ifindex().is_some())
+            .or_else(|| all().find(|receiver| receiver.endpoint.has_address_of(skb)))
+            .or(on_netdev);
+        if let Some(receiver) = receiver {
+            receiver.endpoint.receive(skb, bh);
+        }
+    }
+}
+
+impl<T: Endpoint> Drop for Sockets<T> {
+    fn drop(&mut self) {
+        (self.ipv4, self.ipv6) = (None, None);
+        // SAFETY: This only sleeps.
+        unsafe { bindings::synchronize_rcu_expedited() };
+    }
+}

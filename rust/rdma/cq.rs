@@ -1,0 +1,228 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Completion queues.
+//!
+//! See [`super::device`] for the contract of the callbacks.
+
+use super::{
+    device,
+    events::{
+        self,
+        Target,
+        WithEvents, //
+    },
+    object::{
+        status,
+        Object,
+        PORT, //
+    },
+    Device,
+    Events,
+    UserData,
+    WrId, //
+};
+use crate::bindings;
+use core::{
+    mem::MaybeUninit,
+    ptr,
+    slice, //
+};
+use kernel::{
+    prelude::*,
+    sync::Arc, //
+};
+
+/// A work completion.
+#[derive(Clone, Copy, Default)]
+pub struct Completion {
+    /// The request.
+    pub wr_id: WrId,
+    /// An `enum ib_wc_status`.
+    pub status: u32,
+    /// An `enum ib_wc_opcode`.
+    pub opcode: u32,
+    /// The driver's own code for an error.
+    pub vendor_err: u32,
+    /// The bytes transferred.
+    pub byte_len: u32,
+    /// The immediate data or the invalidated key, as it lies in memory.
+    pub extra: [u8; 4],
+    /// The number of the QP.
+    pub qp: u32,
+    /// The number of the QP that sent a datagram.
+    pub source_qp: u32,
+    /// A set of `enum ib_wc_flags`.
+    pub flags: u32,
+    /// The VLAN that a datagram came in on.
+    pub vlan: Option<u16>,
+    /// Whether a datagram came over IPv4.
+    pub ipv4: bool,
+}
+
+/// Returns the core's words for an `enum ib_wc_status`.
+pub fn status_text(status: u32) -> &'static CStr {
+    // SAFETY: The function returns a static string for any number.
+    unsafe { CStr::from_char_ptr(bindings::ib_wc_status_msg(status)) }
+}
+
+/// The array that a kernel consumer polls into.
+pub struct PollBuffer<'a> {
+    slots: &'a mut [MaybeUninit<bindings::ib_wc>],
+    filled: usize,
+}
+
+impl PollBuffer<'_> {
+    /// Returns whether there is room for another completion.
+    pub fn has_room(&self) -> bool {
+        self.filled < self.slots.len()
+    }
+
+    /// Adds a completion, if there is room and it is of a kernel consumer's request.
+    pub fn push(&mut self, completion: &Completion) {
+        let (Some(slot), Some(qp)) = (self.slots.get_mut(self.filled), completion.wr_id.qp) else {
+            return;
+        };
+        let mut wc = bindings::ib_wc {
+            status: completion.status,
+            opcode: completion.opcode,
+            vendor_err: completion.vendor_err,
+            byte_len: completion.byte_len,
+            qp: qp.as_ptr(),
+            src_qp: completion.source_qp,
+            wc_flags: completion.flags as c_int,
+            port_num: PORT,
+            ..Default::default()
+        };
+        wc.__bindgen_anon_1.wr_id = completion.wr_id.get();
+        wc.ex.imm_data = u32::from_ne_bytes(completion.extra);
+        if completion.flags & bindings::IB_WC_GRH != 0 {
+            wc.wc_flags |= bindings::IB_WC_WITH_NETWORK_HDR_TYPE as c_int;
+            wc.network_hdr_type = match completion.ipv4 {
+                true => bindings::RDMA_NETWORK_IPV4,
+                false => bindings::RDMA_NETWORK_IPV6,
+            } as u8;
+        }
+        if let Some(vlan) = completion.vlan {
+            wc.wc_flags |= bindings::IB_WC_WITH_VLAN as c_int;
+            wc.vlan_id = vlan;
+        }
+        slot.write(wc);
+        self.filled += 1;
+    }
+}
+
+/// A completion queue.
+pub trait Cq<D: Device>: Sized + Send + Sync {
+    /// Creates a CQ for at least `entries`, and returns it with what it really holds.
+    fn create(
+        device: &Arc<D>,
+        entries: u32,
+        events: Arc<Events>,
+        user: Option<UserData<'_, D>>,
+    ) -> Result<(Self, u32)>;
+
+    /// Resizes a user's CQ, and returns what it really holds.
+    fn resize(&self, entries: u32, user: UserData<'_, D>) -> Result<u32>;
+
+    /// Moves completions to a kernel consumer, in any context.
+    fn poll(&self, buffer: &mut PollBuffer<'_>);
+
+    /// Asks for one notification, in any context. Returns whether completions are waiting.
+    fn arm(&self, solicited_only: bool) -> bool;
+}
+
+type CqObject<D> = Object<bindings::ib_cq, WithEvents<<D as Device>::Cq>>;
+
+/// # Safety
+///
+/// `raw` is a CQ of a `D` that is not destroyed during `'a`.
+pub(super) unsafe fn data<'a, D: Device>(raw: *mut bindings::ib_cq) -> &'a D::Cq {
+    // SAFETY: By the safety requirements.
+    &unsafe { CqObject::<D>::get(raw) }.data
+}
+
+pub(super) fn install<D: Device>(ops: &mut bindings::ib_device_ops) {
+    ops.size_ib_cq = CqObject::<D>::SIZE;
+    ops.create_cq = Some(create_cq::<D>);
+    ops.destroy_cq = Some(events::destroy::<_, D::Cq>);
+    ops.resize_user_cq = Some(resize_user_cq::<D>);
+    ops.poll_cq = Some(poll_cq::<D>);
+    ops.req_notify_cq = Some(req_notify_cq::<D>);
+}
+
+/// # Safety
+///
+/// The contract.
+unsafe extern "C" fn create_cq<D: Device>(
+    raw: *mut bindings::ib_cq,
+    init: *const bindings::ib_cq_init_attr,
+    bundle: *mut bindings::uverbs_attr_bundle,
+) -> c_int {
+    // SAFETY: By the contract. Kernel consumers pass no bundle.
+    unsafe {
+        if (*init).flags != 0 {
+            return EOPNOTSUPP.to_errno();
+        }
+        let user = UserData::from_raw(match bundle.is_null() {
+            true => ptr::null_mut(),
+            false => bindings::roxe_bundle_udata(bundle),
+        });
+        let device = device::data::<D>((*raw).device);
+        WithEvents::create(raw, Target::Cq(raw), |events| {
+            let (cq, capacity) = D::Cq::create(device, (*init).cqe, events, user)?;
+            (*raw).cqe = capacity as c_int;
+            Ok(cq)
+        })
+    }
+}
+
+/// # Safety
+///
+/// The contract.
+unsafe extern "C" fn resize_user_cq<D: Device>(
+    raw: *mut bindings::ib_cq,
+    entries: c_uint,
+    udata: *mut bindings::ib_udata,
+) -> c_int {
+    // SAFETY: By the contract.
+    let (cq, user) = unsafe { (data::<D>(raw), UserData::from_raw(udata)) };
+    let capacity = user.ok_or(EINVAL).and_then(|user| cq.resize(entries, user));
+    // SAFETY: By the contract this field is the driver's to set.
+    status(capacity.map(|capacity| unsafe { (*raw).cqe = capacity as c_int }))
+}
+
+/// # Safety
+///
+/// The contract.
+unsafe extern "C" fn poll_cq<D: Device>(
+    raw: *mut bindings::ib_cq,
+    count: c_int,
+    array: *mut bindings::ib_wc,
+) -> c_int {
+    let Ok(count @ 1..) = usize::try_from(count) else {
+        return 0;
+    };
+    // SAFETY: By the contract the array has `count` elements for us to write.
+    let (cq, slots) = unsafe {
+        (
+            data::<D>(raw),
+            slice::from_raw_parts_mut(array.cast(), count),
+        )
+    };
+    let mut buffer = PollBuffer { slots, filled: 0 };
+    cq.poll(&mut buffer);
+    buffer.filled as c_int
+}
+
+/// # Safety
+///
+/// The contract.
+unsafe extern "C" fn req_notify_cq<D: Device>(
+    raw: *mut bindings::ib_cq,
+    flags: bindings::ib_cq_notify_flags,
+) -> c_int {
+    let solicited_only = flags & bindings::IB_CQ_SOLICITED_MASK == bindings::IB_CQ_SOLICITED;
+    // SAFETY: By the contract.
+    let waiting = unsafe { data::<D>(raw) }.arm(solicited_only);
+    (waiting && flags & bindings::IB_CQ_REPORT_MISSED_EVENTS != 0).into()
+}

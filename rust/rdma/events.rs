@@ -1,0 +1,162 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Calling a consumer's handlers for as long as their object exists.
+
+use super::{
+    object::{
+        status,
+        Object, //
+    },
+    verbs::Event,
+};
+use crate::{
+    bindings,
+    sync::{
+        Bh,
+        SpinLockBh, //
+    },
+};
+use kernel::{
+    prelude::*,
+    sync::{
+        new_spinlock,
+        Arc, //
+    },
+};
+
+#[derive(Clone, Copy)]
+pub(super) enum Target {
+    Cq(*mut bindings::ib_cq),
+    Qp(*mut bindings::ib_qp),
+    Srq(*mut bindings::ib_srq),
+}
+
+// SAFETY: Handlers may be called from any thread.
+unsafe impl Send for Target {}
+
+/// The handlers of a CQ, a QP or an SRQ. Once the object is destroyed, calls do nothing.
+///
+/// Only one handler runs at a time. The caller must hold no lock that a verb takes, and must not
+/// be inside a call from the same kernel consumer.
+///
+/// # Invariants
+///
+/// `target` points at a live object. It is cleared before the core frees that.
+#[pin_data]
+pub struct Events {
+    #[pin]
+    target: SpinLockBh<Option<Target>>,
+}
+
+impl Events {
+    /// Reports an asynchronous event.
+    pub fn raise(&self, bh: &Bh, event: Event) {
+        let mut report = bindings::ib_event {
+            event,
+            ..Default::default()
+        };
+        let target = self.target.lock(bh);
+        // SAFETY: The object is live while we hold the lock, and its handler takes an event that
+        // points at it, with its context.
+        unsafe {
+            let (device, handler, context) = match *target {
+                Some(Target::Cq(cq)) => {
+                    report.element.cq = cq;
+                    ((*cq).device, (*cq).event_handler, (*cq).cq_context)
+                }
+                Some(Target::Qp(qp)) => {
+                    report.element.qp = qp;
+                    ((*qp).device, (*qp).event_handler, (*qp).qp_context)
+                }
+                Some(Target::Srq(srq)) => {
+                    report.element.srq = srq;
+                    ((*srq).device, (*srq).event_handler, (*srq).srq_context)
+                }
+                None => return,
+            };
+            report.device = device;
+            if let Some(handler) = handler {
+                handler(&mut report, context);
+            }
+        }
+    }
+
+    /// Calls the completion handler of a CQ.
+    pub fn complete(&self, bh: &Bh) {
+        let target = self.target.lock(bh);
+        if let Some(Target::Cq(cq)) = *target {
+            // SAFETY: The CQ is live while we hold the lock.
+            unsafe {
+                if let Some(handler) = (*cq).comp_handler {
+                    handler(cq, (*cq).cq_context);
+                }
+            }
+        }
+    }
+
+    /// Returns the number that `rdma resource show cq` gives a CQ.
+    pub fn cq_number(&self, bh: &Bh) -> Option<u32> {
+        match *self.target.lock(bh) {
+            // SAFETY: The CQ is live while we hold the lock, which lasts to the end of the match.
+            Some(Target::Cq(cq)) => Some(unsafe { (*cq).res.id }),
+            _ => None,
+        }
+    }
+
+    /// Waits for a running handler, and lets no other start.
+    fn revoke(&self) {
+        *self.target.lock(&Bh::disable()) = None;
+    }
+}
+
+/// The driver's data for an object that has handlers.
+pub(super) struct WithEvents<T> {
+    pub(super) data: T,
+    events: Arc<Events>,
+}
+
+impl<T> WithEvents<T> {
+    /// Finishes a create callback.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Object::create`]. `target` points at `core`, whose destroy callback is
+    /// [`destroy`].
+    pub(super) unsafe fn create<C>(
+        core: *mut C,
+        target: Target,
+        create: impl FnOnce(Arc<Events>) -> Result<T>,
+    ) -> c_int {
+        let events = pin_init!(Events {
+            target <- SpinLockBh::new(new_spinlock!(Some(target), "Events::target")),
+        });
+        let events = match Arc::pin_init(events, GFP_KERNEL_ACCOUNT) {
+            Ok(events) => events,
+            Err(error) => return status(Err(error)),
+        };
+        let create = || match create(events.clone()) {
+            Ok(data) => Ok(Self { data, events }),
+            Err(error) => {
+                events.revoke();
+                Err(error)
+            }
+        };
+        // SAFETY: By the safety requirements.
+        unsafe { Object::create(core, create) }
+    }
+}
+
+/// The destroy callback of an object that has handlers.
+///
+/// # Safety
+///
+/// The contract, for an `Object<C, WithEvents<T>>`.
+pub(super) unsafe extern "C" fn destroy<C, T>(core: *mut C, _: *mut bindings::ib_udata) -> c_int {
+    // SAFETY: By the contract. A running handler may still call verbs on the object, so it is
+    // waited for before the data goes.
+    unsafe {
+        Object::<C, WithEvents<T>>::get(core).events.revoke();
+        drop(Object::<C, WithEvents<T>>::take(core));
+    }
+    0
+}

@@ -1,0 +1,181 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A driver's handle on its `ib_device`, and the fence behind a device's removal.
+
+use super::{
+    object::PORT,
+    verbs::Event, //
+};
+use crate::{
+    bindings,
+    sync::WorkQueue, //
+};
+use core::ptr;
+use kernel::{
+    fmt,
+    prelude::*,
+    sync::{
+        new_mutex,
+        rcu,
+        Arc,
+        Mutex, //
+    },
+    workqueue::{
+        impl_has_work,
+        new_work,
+        Work,
+        WorkItem, //
+    },
+};
+
+/// Every device that may still run the module's code.
+#[pin_data]
+pub(super) struct Links {
+    /// Held while a device is being registered, so that its removal cannot come first.
+    #[pin]
+    pub(super) list: Mutex<KVec<Arc<Link>>>,
+    queue: Arc<WorkQueue>,
+}
+
+impl Links {
+    pub(super) fn new() -> Result<Arc<Self>> {
+        let queue = WorkQueue::new(c"roxe_remove", false)?;
+        let links = pin_init!(Self {
+            list <- new_mutex!(KVec::new()),
+            queue,
+        });
+        Arc::pin_init(links, GFP_KERNEL)
+    }
+
+    /// Removes every device, and waits until none runs the module's code.
+    pub(super) fn shut_down(&self) {
+        loop {
+            let Some(link) = self.list.lock().pop() else {
+                break;
+            };
+            link.unregister();
+        }
+        self.queue.shut_down();
+    }
+}
+
+/// An `ib_device`, registered or not.
+///
+/// # Invariants
+///
+/// The value owns a `get_device` reference to `raw`.
+#[pin_data(PinnedDrop)]
+pub struct Link {
+    raw: *mut bindings::ib_device,
+    #[pin]
+    removal: Work<Link>,
+    links: Arc<Links>,
+}
+
+// SAFETY: The core's functions for a device may be called from any thread.
+unsafe impl Send for Link {}
+
+// SAFETY: As above.
+unsafe impl Sync for Link {}
+
+impl_has_work! {
+    impl HasWork<Self> for Link { self.removal }
+}
+
+impl Link {
+    /// # Safety
+    ///
+    /// `raw` is a valid device.
+    pub(super) unsafe fn new(
+        raw: *mut bindings::ib_device,
+        links: Arc<Links>,
+    ) -> Result<Arc<Self>> {
+        let link = pin_init!(Self {
+            // SAFETY: By the safety requirements. Nothing after this can fail.
+            raw: unsafe { bindings::roxe_ib_device_get(raw) },
+            removal <- new_work!("Link::removal"),
+            links,
+        });
+        Arc::pin_init(link, GFP_KERNEL)
+    }
+
+    pub(crate) fn as_raw(&self) -> *mut bindings::ib_device {
+        self.raw
+    }
+
+    /// Has the device unregistered soon. Works in any context, any number of times.
+    pub fn remove(self: &Arc<Self>) {
+        self.links.queue.enqueue(self.clone());
+    }
+
+    /// Returns only once the device is unregistered, whoever did it, and the driver's callbacks
+    /// have returned.
+    fn unregister(&self) {
+        // SAFETY: We hold a reference to the device. Unregistering it twice does nothing.
+        unsafe { bindings::ib_unregister_device(self.raw) };
+        // Objects leave their tables a grace period late. Outlast them, so that the device is not
+        // released in softirq context.
+        rcu::rcu_barrier();
+    }
+
+    /// Runs `call` if the device is registered, and keeps it so meanwhile.
+    pub(super) fn if_registered(&self, call: impl FnOnce()) {
+        // SAFETY: We hold a reference to the device.
+        if unsafe { bindings::roxe_ib_device_try_get(self.raw) } {
+            call();
+            // SAFETY: This balances the call above.
+            unsafe { bindings::ib_device_put(self.raw) };
+        }
+    }
+
+    /// Reports an event of the port or of the whole device, in any context.
+    pub fn dispatch(&self, event: Event) {
+        let mut report = bindings::ib_event {
+            device: self.raw,
+            event,
+            ..Default::default()
+        };
+        report.element.port_num = PORT;
+        let has_no_object = matches!(
+            event,
+            bindings::IB_EVENT_PORT_ACTIVE
+                | bindings::IB_EVENT_PORT_ERR
+                | bindings::IB_EVENT_DEVICE_FATAL
+        );
+        if has_no_object {
+            // SAFETY: The device is registered, and the core copies the event.
+            self.if_registered(|| unsafe { bindings::ib_dispatch_event(&report) });
+        }
+    }
+
+    /// Logs a line through dynamic debug.
+    pub fn debug(&self, args: fmt::Arguments<'_>) {
+        // SAFETY: The device is valid, and `%pA` takes a pointer to `Arguments`.
+        unsafe { bindings::roxe_log_debug(self.raw, ptr::from_ref(&args).cast()) };
+    }
+
+    /// Logs a line, within a rate limit.
+    pub fn log_ratelimited(&self, args: fmt::Arguments<'_>) {
+        // SAFETY: The device is valid, and `%pA` takes a pointer to `Arguments`.
+        unsafe { bindings::roxe_log_ratelimited(self.raw, ptr::from_ref(&args).cast()) };
+    }
+}
+
+impl WorkItem for Link {
+    type Pointer = Arc<Self>;
+
+    fn run(this: Arc<Self>) {
+        drop(this.links.list.lock());
+        this.unregister();
+        let mut list = this.links.list.lock();
+        list.retain(|link| !Arc::ptr_eq(link, &this));
+    }
+}
+
+#[pinned_drop]
+impl PinnedDrop for Link {
+    fn drop(self: Pin<&mut Self>) {
+        // SAFETY: We own a reference.
+        unsafe { bindings::roxe_ib_device_put(self.raw) };
+    }
+}

@@ -1,0 +1,163 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Link types: what makes `rdma link add` reach the driver.
+
+use super::{
+    device::{
+        self,
+        Attached, //
+    },
+    link::Links,
+    object::{
+        status,
+        Object, //
+    },
+    Device,
+    Link, //
+};
+use crate::{
+    bindings,
+    net::NetDevice, //
+};
+use core::ptr;
+use kernel::{
+    error::to_result,
+    prelude::*,
+    sync::{
+        atomic::{
+            Acquire,
+            Atomic,
+            Full,
+            Release, //
+        },
+        Arc, //
+    },
+    types::Opaque,
+};
+
+/// The [`State`] of the one registration, since `newlink` is given no context.
+static CURRENT: Atomic<*mut c_void> = Atomic::new(ptr::null_mut());
+
+struct State<D: Device> {
+    driver: Arc<D::Driver>,
+    links: Arc<Links>,
+}
+
+/// The link types of a driver. Dropping it removes all of the driver's devices, and may sleep.
+///
+/// # Invariants
+///
+/// [`CURRENT`] points at `state`, and each of `types` is registered.
+pub struct Registration<D: Device> {
+    types: KVec<Pin<KBox<Opaque<bindings::rdma_link_ops>>>>,
+    state: Arc<State<D>>,
+}
+
+// SAFETY: Link types may be unregistered from any task.
+unsafe impl<D: Device> Send for Registration<D> {}
+
+// SAFETY: There is no shared access.
+unsafe impl<D: Device> Sync for Registration<D> {}
+
+impl<D: Device> Registration<D> {
+    /// Creates a registration with no link type yet. Only one can exist at a time.
+    pub fn new(driver: D::Driver) -> Result<Self> {
+        let (driver, links) = (Arc::new(driver, GFP_KERNEL)?, Links::new()?);
+        let state = Arc::new(State { driver, links }, GFP_KERNEL)?;
+        let current = Arc::as_ptr(&state).cast_mut().cast();
+        CURRENT
+            .cmpxchg(ptr::null_mut(), current, Full)
+            .map_err(|_| EBUSY)?;
+        let types = KVec::new();
+        Ok(Self { types, state })
+    }
+
+    /// Serves `rdma link add ... type NAME`. No other driver may have that name.
+    pub fn serve(&mut self, name: &'static CStr) -> Result {
+        let ops = bindings::rdma_link_ops {
+            type_: name.as_char_ptr(),
+            newlink: Some(Self::newlink),
+            ..Default::default()
+        };
+        let ops = KBox::pin(Opaque::new(ops), GFP_KERNEL)?;
+        let raw = ops.get();
+        self.types.push(ops, GFP_KERNEL)?;
+        // SAFETY: The structure is pinned, and lives until it is unregistered.
+        unsafe { bindings::rdma_link_register(raw) };
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The core calls this for a registered link type, with arguments that last for the call.
+    unsafe extern "C" fn newlink(name: *const c_char, netdev: *mut bindings::net_device) -> c_int {
+        // SAFETY: By the safety requirements. Unregistering the type waits for this call, so by
+        // the invariant `CURRENT` is our state.
+        let (state, name, netdev) = unsafe {
+            let state = &*CURRENT.load(Acquire).cast::<State<D>>();
+            (
+                state,
+                CStr::from_char_ptr(name),
+                NetDevice::from_raw(netdev),
+            )
+        };
+        let size = Object::<bindings::ib_device, Attached<D>>::SIZE;
+        // SAFETY: The size covers an `ib_device`, and the caller keeps the namespace alive.
+        let raw = unsafe { bindings::_ib_alloc_device(size, netdev.net()) };
+        if raw.is_null() {
+            return ENOMEM.to_errno();
+        }
+        // SAFETY: The device is new and ours, with room for the driver's data.
+        let result = unsafe { Self::register(state, raw, name, netdev) };
+        if result.is_err() {
+            // SAFETY: The device is not registered, so it is still ours.
+            unsafe { bindings::ib_dealloc_device(raw) };
+        }
+        status(result)
+    }
+
+    /// # Safety
+    ///
+    /// `raw` is a newly allocated `Object<ib_device, Attached<D>>`.
+    unsafe fn register(
+        state: &State<D>,
+        raw: *mut bindings::ib_device,
+        name: &CStr,
+        netdev: &NetDevice,
+    ) -> Result {
+        let mut list = state.links.list.lock();
+        list.reserve(1, GFP_KERNEL)?;
+        // SAFETY: The device is valid and no one else has it yet.
+        let link = unsafe {
+            // Registration sets the name again. This is for the driver's messages before then.
+            device::copy_text(&mut (*raw).name, name);
+            Link::new(raw, state.links.clone())?
+        };
+        let data = D::create(&state.driver, link.clone(), netdev)?;
+        list.push_within_capacity(link.clone()).ok();
+        let attached = Attached {
+            data: data.clone(),
+            link: link.clone(),
+            driver: state.driver.clone(),
+        };
+
+        // SAFETY: As above. From here on, `dealloc_driver` destroys the driver's data.
+        to_result(unsafe {
+            device::attach(raw, attached);
+            bindings::ib_register_device(raw, name.as_char_ptr(), ptr::null_mut())
+        })?;
+        link.if_registered(|| D::registered(&state.driver, &data, name));
+        Ok(())
+    }
+}
+
+impl<D: Device> Drop for Registration<D> {
+    fn drop(&mut self) {
+        for ops in &self.types {
+            // SAFETY: The type is registered.
+            unsafe { bindings::rdma_link_unregister(ops.get()) };
+        }
+        CURRENT.store(ptr::null_mut(), Release);
+        self.state.links.shut_down();
+    }
+}

@@ -1,0 +1,148 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Shared receive queues.
+//!
+//! See [`super::device`] for the contract of the callbacks.
+
+use super::{
+    context::PdObject,
+    events::{
+        self,
+        Target,
+        WithEvents, //
+    },
+    object::{
+        status,
+        Object, //
+    },
+    verbs::SrqAttributes,
+    Device,
+    Events,
+    RecvList,
+    UserData, //
+};
+use crate::bindings;
+use kernel::{
+    prelude::*,
+    sync::Arc, //
+};
+
+/// A shared receive queue.
+pub trait Srq<D: Device>: Sized + Send + Sync {
+    /// Creates an SRQ that holds at least what `attributes` asks for.
+    fn create(
+        pd: &D::Pd,
+        attributes: SrqAttributes,
+        events: Arc<Events>,
+        user: Option<UserData<'_, D>>,
+    ) -> Result<Self>;
+
+    /// Returns what the SRQ really holds, and its limit.
+    fn query(&self) -> SrqAttributes;
+
+    /// Changes the size, the limit or both.
+    fn modify(
+        &self,
+        max_wr: Option<u32>,
+        limit: Option<u32>,
+        user: Option<UserData<'_, D>>,
+    ) -> Result;
+
+    /// Takes a kernel consumer's receives, in any context.
+    fn post_recv(&self, list: &mut RecvList<'_>) -> Result;
+}
+
+type SrqObject<D> = Object<bindings::ib_srq, WithEvents<<D as Device>::Srq>>;
+
+/// # Safety
+///
+/// `raw` is an SRQ of a `D` that is not destroyed during `'a`.
+pub(super) unsafe fn data<'a, D: Device>(raw: *mut bindings::ib_srq) -> &'a D::Srq {
+    // SAFETY: By the safety requirements.
+    &unsafe { SrqObject::<D>::get(raw) }.data
+}
+
+pub(super) fn install<D: Device>(ops: &mut bindings::ib_device_ops) {
+    ops.size_ib_srq = SrqObject::<D>::SIZE;
+    ops.create_srq = Some(create_srq::<D>);
+    ops.destroy_srq = Some(events::destroy::<_, D::Srq>);
+    ops.modify_srq = Some(modify_srq::<D>);
+    ops.query_srq = Some(query_srq::<D>);
+    ops.post_srq_recv = Some(post_srq_recv::<D>);
+}
+
+/// # Safety
+///
+/// The contract.
+unsafe extern "C" fn create_srq<D: Device>(
+    raw: *mut bindings::ib_srq,
+    init: *mut bindings::ib_srq_init_attr,
+    udata: *mut bindings::ib_udata,
+) -> c_int {
+    // SAFETY: By the contract.
+    unsafe {
+        if (*init).srq_type != bindings::IB_SRQT_BASIC {
+            return EOPNOTSUPP.to_errno();
+        }
+        let (pd, user) = (PdObject::<D>::get((*raw).pd), UserData::from_raw(udata));
+        WithEvents::create(raw, Target::Srq(raw), |events| {
+            let srq = D::Srq::create(pd, (*init).attr, events, user)?;
+            (*init).attr = srq.query();
+            Ok(srq)
+        })
+    }
+}
+
+/// # Safety
+///
+/// The contract.
+unsafe extern "C" fn modify_srq<D: Device>(
+    raw: *mut bindings::ib_srq,
+    attributes: *mut SrqAttributes,
+    mask: bindings::ib_srq_attr_mask,
+    udata: *mut bindings::ib_udata,
+) -> c_int {
+    // SAFETY: By the contract.
+    let (srq, attributes, user) =
+        unsafe { (data::<D>(raw), attributes, UserData::from_raw(udata)) };
+    if mask & !(bindings::IB_SRQ_MAX_WR | bindings::IB_SRQ_LIMIT) != 0 {
+        return EINVAL.to_errno();
+    }
+    // SAFETY: By the contract the fields that the mask names are initialised.
+    let (max_wr, limit) = unsafe {
+        (
+            (mask & bindings::IB_SRQ_MAX_WR != 0).then(|| (*attributes).max_wr),
+            (mask & bindings::IB_SRQ_LIMIT != 0).then(|| (*attributes).srq_limit),
+        )
+    };
+    status(srq.modify(max_wr, limit, user))
+}
+
+/// # Safety
+///
+/// The contract.
+unsafe extern "C" fn query_srq<D: Device>(
+    raw: *mut bindings::ib_srq,
+    attributes: *mut SrqAttributes,
+) -> c_int {
+    // SAFETY: By the contract.
+    unsafe { attributes.write(data::<D>(raw).query()) };
+    0
+}
+
+/// # Safety
+///
+/// The contract.
+unsafe extern "C" fn post_srq_recv<D: Device>(
+    raw: *mut bindings::ib_srq,
+    first: *const bindings::ib_recv_wr,
+    bad: *mut *const bindings::ib_recv_wr,
+) -> c_int {
+    // SAFETY: By the contract.
+    unsafe {
+        let is_user = !(*raw).uobject.is_null();
+        RecvList::post(first, bad, (is_user, false), |list| {
+            data::<D>(raw).post_recv(list)
+        })
+    }
+}

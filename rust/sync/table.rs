@@ -1,0 +1,208 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Tables that give objects numbers, and find them by number under RCU.
+
+use super::ReadSection;
+use crate::bindings;
+use core::{
+    marker::PhantomData,
+    ops::RangeInclusive,
+    ptr, //
+};
+use kernel::{
+    error::to_result,
+    prelude::*,
+    sync::{
+        Arc,
+        ArcBorrow, //
+    },
+    types::Opaque,
+};
+
+#[repr(C)]
+struct Node<T> {
+    rcu: bindings::callback_head,
+    value: Arc<T>,
+}
+
+/// An XArray of shared objects. Numbers are handed out in a cycle, so none returns soon.
+///
+/// An object may be dropped in softirq context, a grace period after it left the table. The
+/// module must call `rcu_barrier` before it goes.
+///
+/// # Invariants
+///
+/// - `array` is initialised. Each slot that is not empty belongs to one [`Entry`], and is either
+///   reserved or holds a `KBox<Node<T>>`, which is freed a grace period after its removal.
+/// - `next` is used only under the lock of `array`.
+#[pin_data(PinnedDrop)]
+pub struct Table<T> {
+    #[pin]
+    array: Opaque<bindings::xarray>,
+    #[pin]
+    next: Opaque<u32>,
+    numbers: RangeInclusive<u32>,
+    _owns: PhantomData<Arc<T>>,
+}
+
+// SAFETY: The table acts as a collection of `Arc<T>`, and the XArray does its own locking.
+unsafe impl<T: Send + Sync> Send for Table<T> {}
+
+// SAFETY: As above.
+unsafe impl<T: Send + Sync> Sync for Table<T> {}
+
+impl<T: Send + Sync + 'static> Table<T> {
+    /// Creates a table that hands out `numbers`. May sleep.
+    pub fn new(numbers: RangeInclusive<u32>) -> Result<Arc<Self>> {
+        let table = pin_init!(Self {
+            // SAFETY: `slot` is valid for writes and pinned.
+            array <- Opaque::ffi_init(|slot| unsafe { bindings::roxe_xa_init(slot) }),
+            next: Opaque::new(0),
+            numbers,
+            _owns: PhantomData,
+        });
+        Arc::pin_init(table, GFP_KERNEL_ACCOUNT)
+    }
+
+    /// Reserves the next free number. May sleep.
+    pub fn reserve(self: &Arc<Self>) -> Result<Entry<T>> {
+        let (min, max) = (*self.numbers.start(), *self.numbers.end());
+        let mut number = 0;
+        // SAFETY: The array is initialised, and the XArray uses `next` under its lock.
+        to_result(unsafe {
+            bindings::roxe_xa_reserve_cyclic(
+                self.array.get(),
+                &mut number,
+                min,
+                max,
+                self.next.get(),
+            )
+        })?;
+        let table = self.clone();
+        Ok(Entry { table, number })
+    }
+
+    /// Reserves a given number, or fails with `EBUSY`. May sleep.
+    pub fn reserve_exact(self: &Arc<Self>, number: u32) -> Result<Entry<T>> {
+        // SAFETY: The array is initialised.
+        to_result(unsafe { bindings::roxe_xa_reserve_exact(self.array.get(), number) })?;
+        let table = self.clone();
+        Ok(Entry { table, number })
+    }
+
+    /// Adds an object under the next free number. May sleep.
+    pub fn insert(self: &Arc<Self>, value: Arc<T>) -> Result<Entry<T>> {
+        let mut entry = self.reserve()?;
+        entry.fill(value)?;
+        Ok(entry)
+    }
+
+    /// Returns the object with a number.
+    #[inline]
+    pub fn get<'a>(&self, number: u32, section: &'a impl ReadSection) -> Option<ArcBorrow<'a, T>> {
+        // SAFETY: The array is initialised, and the node is looked up within the section.
+        unsafe { Self::borrow(bindings::roxe_xa_load(self.array.get(), number), section) }
+    }
+
+    /// Returns the first object from number `from` on, with its number. With `marked`, only
+    /// marked objects count.
+    pub fn find<'a>(
+        &self,
+        from: u32,
+        marked: bool,
+        section: &'a impl ReadSection,
+    ) -> Option<(u32, ArcBorrow<'a, T>)> {
+        let mut index = from as usize;
+        // SAFETY: The array is initialised, and the node is looked up within the section.
+        let value = unsafe {
+            let node = bindings::roxe_xa_find(self.array.get(), &mut index, marked);
+            Self::borrow(node, section)?
+        };
+        Some((index as u32, value))
+    }
+
+    /// Returns all objects, or all marked ones, each with a reference of its own.
+    ///
+    /// The caller may sleep between them. Each number comes at most once.
+    pub fn iter(&self, marked: bool) -> impl Iterator<Item = Arc<T>> + '_ {
+        let mut from = Some(0);
+        core::iter::from_fn(move || {
+            let section = kernel::sync::rcu::read_lock();
+            let (number, value) = self.find(from?, marked, &section)?;
+            from = number.checked_add(1);
+            Some(value.into())
+        })
+    }
+
+    /// Marks or unmarks the object with a number, in any context. Removal unmarks it.
+    pub fn mark(&self, number: u32, marked: bool) {
+        // SAFETY: The array is initialised.
+        unsafe { bindings::roxe_xa_mark(self.array.get(), number, marked) };
+    }
+
+    /// # Safety
+    ///
+    /// `node` is null, or was found in a `Table<T>` while `_section` existed.
+    unsafe fn borrow<'a>(
+        node: *mut c_void,
+        _section: &'a impl ReadSection,
+    ) -> Option<ArcBorrow<'a, T>> {
+        let node = node.cast::<Node<T>>();
+        // SAFETY: By the invariant the node outlives the section. RCU writes only to its other
+        // field.
+        (!node.is_null()).then(|| unsafe { (*node).value.as_arc_borrow() })
+    }
+}
+
+#[pinned_drop]
+impl<T> PinnedDrop for Table<T> {
+    fn drop(self: Pin<&mut Self>) {
+        // SAFETY: The array is initialised. It is empty, since every entry holds the table.
+        unsafe { bindings::roxe_xa_destroy(self.array.get()) };
+    }
+}
+
+/// A number in a [`Table`]. Dropping it removes the object, in any context.
+pub struct Entry<T: Send + Sync + 'static> {
+    table: Arc<Table<T>>,
+    number: u32,
+}
+
+impl<T: Send + Sync + 'static> Entry<T> {
+    /// Returns the number.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// Makes an object visible under the number. May sleep.
+    pub fn fill(&mut self, value: Arc<T>) -> Result {
+        let rcu = bindings::callback_head::default();
+        let node = KBox::new(Node { rcu, value }, GFP_KERNEL_ACCOUNT)?;
+        self.replace(KBox::into_raw(node));
+        Ok(())
+    }
+
+    fn replace(&mut self, node: *mut Node<T>) {
+        /// # Safety
+        ///
+        /// `rcu` is the head of a `KBox<Node<T>>` that no reader has.
+        unsafe extern "C" fn free<T>(rcu: *mut bindings::callback_head) {
+            // SAFETY: The head is the first field of the node, which is ours now.
+            drop(unsafe { KBox::from_raw(rcu.cast::<Node<T>>()) });
+        }
+
+        let array = self.table.array.get();
+        // SAFETY: The array is initialised, and the slot is this entry's.
+        let old = unsafe { bindings::roxe_xa_replace(array, self.number, node.cast()) };
+        if !old.is_null() {
+            // SAFETY: By the table's invariant `old` is a node, and it has just left the array.
+            unsafe { bindings::call_rcu(old.cast(), Some(free::<T>)) };
+        }
+    }
+}
+
+impl<T: Send + Sync + 'static> Drop for Entry<T> {
+    fn drop(&mut self) {
+        self.replace(ptr::null_mut());
+    }
+}

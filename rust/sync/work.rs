@@ -1,0 +1,141 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Work queues of the module's own, and stopping delayed work.
+
+use super::RcuCell;
+use crate::bindings;
+use core::ptr::NonNull;
+use kernel::{
+    prelude::*,
+    sync::{
+        rcu,
+        Arc, //
+    },
+    time::Jiffies,
+    workqueue::{
+        HasDelayedWork,
+        Queue,
+        Work,
+        WorkItem, //
+    },
+};
+
+/// # Invariants
+///
+/// The pointer is a work queue that this value owns. No delayed work is queued on it.
+struct Owned(NonNull<kernel::bindings::workqueue_struct>);
+
+// SAFETY: A work queue may be used and destroyed from any thread.
+unsafe impl Send for Owned {}
+
+// SAFETY: As above.
+unsafe impl Sync for Owned {}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: We own the queue, no one can queue on it any more, and no timer will.
+        unsafe { kernel::bindings::destroy_workqueue(self.0.as_ptr()) };
+    }
+}
+
+/// An unbound work queue.
+///
+/// Its owner calls [`WorkQueue::shut_down`]. After that it takes no work, and other references to
+/// it may be dropped in any context.
+pub struct WorkQueue(RcuCell<Owned>);
+
+impl WorkQueue {
+    /// Creates a queue. With `reclaim`, it makes progress when memory is short. May sleep.
+    pub fn new(name: &CStr, reclaim: bool) -> Result<Arc<Self>> {
+        // SAFETY: `name` is a valid string, which the queue copies.
+        let queue = unsafe { bindings::roxe_alloc_workqueue(name.as_char_ptr(), reclaim) };
+        let queue = Owned(NonNull::new(queue.cast()).ok_or(ENOMEM)?);
+        let queue = RcuCell::new(Some(Arc::new(queue, GFP_KERNEL)?));
+        Ok(Arc::new(Self(queue), GFP_KERNEL)?)
+    }
+
+    fn with<R>(&self, call: impl FnOnce(&Queue) -> R) -> Option<R> {
+        let section = rcu::read_lock();
+        let queue = self.0.get(&section)?;
+        // SAFETY: The queue stays valid for the read-side section.
+        Some(call(unsafe { Queue::from_raw(queue.0.as_ptr()) }))
+    }
+
+    /// Queues an item unless it is queued already, in any context.
+    pub fn enqueue<T, const ID: u64>(&self, item: Arc<T>)
+    where
+        T: WorkItem<ID, Pointer = Arc<T>> + kernel::workqueue::HasWork<T, ID>,
+        T: Send + Sync + 'static,
+    {
+        self.with(|queue| queue.enqueue::<_, ID>(item));
+    }
+
+    /// Queues a closure, in any context.
+    pub fn try_spawn(&self, work: impl FnOnce() + Send + 'static) -> Result {
+        self.with(|queue| Ok(queue.try_spawn(GFP_ATOMIC | __GFP_NOWARN, work)?))
+            .unwrap_or(Err(ENODEV))
+    }
+
+    /// Stops taking work, and waits for what was queued. May sleep.
+    pub fn shut_down(&self) {
+        drop(self.0.replace(None));
+    }
+}
+
+/// Calls `change` on the delayed work of `owner`. If it says that the work was pending, gives up
+/// the reference that came with that.
+///
+/// # Safety
+///
+/// `owner` points into a live `Arc`. `change` returns `true` only if it has made one reference to
+/// it spare.
+unsafe fn change_delayed_work<T, const ID: u64>(
+    owner: *const T,
+    change: impl FnOnce(*mut kernel::bindings::delayed_work) -> bool,
+) where
+    T: WorkItem<ID, Pointer = Arc<T>> + HasDelayedWork<T, ID>,
+{
+    // SAFETY: `owner` is valid, and by `HasDelayedWork` its work is part of a `delayed_work`.
+    let work = unsafe {
+        let work = Work::raw_get(T::raw_get_work(owner.cast_mut()));
+        kernel::container_of!(work, kernel::bindings::delayed_work, work)
+    };
+    if change(work) {
+        // SAFETY: By the safety requirements.
+        drop(unsafe { Arc::from_raw(owner) });
+    }
+}
+
+/// Runs delayed work on the system's queue after `delay`, whether or not it was pending.
+///
+/// Works in any context. On work that is disabled, it leaks `owner`.
+pub fn reschedule_delayed_work<T, const ID: u64>(owner: Arc<T>, delay: Jiffies)
+where
+    T: WorkItem<ID, Pointer = Arc<T>> + HasDelayedWork<T, ID> + Send + Sync + 'static,
+{
+    const ANY_CPU: c_int = kernel::bindings::wq_misc_consts_WORK_CPU_UNBOUND as c_int;
+
+    // SAFETY: The queue is always valid. The work gets our reference, so if it was pending, the
+    // one that it had is spare.
+    unsafe {
+        change_delayed_work(Arc::into_raw(owner), |work| {
+            let queue = kernel::bindings::system_dfl_wq;
+            kernel::bindings::mod_delayed_work_on(ANY_CPU, queue, work, delay)
+        });
+    }
+}
+
+/// Cancels delayed work, waits until it does not run, and keeps it from being queued again.
+///
+/// Call it once for each item. May sleep.
+pub fn disable_delayed_work<T, const ID: u64>(owner: &Arc<T>)
+where
+    T: WorkItem<ID, Pointer = Arc<T>> + HasDelayedWork<T, ID>,
+{
+    // SAFETY: Work that was pending had a reference, which its function will now never take.
+    unsafe {
+        change_delayed_work(Arc::as_ptr(owner), |work| {
+            kernel::bindings::disable_delayed_work_sync(work)
+        });
+    }
+}

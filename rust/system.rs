@@ -1,0 +1,32 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Small services of the kernel: the clock, random numbers, and the current task.
+
+use crate::bindings;
+
+/// Returns the monotonic clock in nanoseconds.
+#[inline]
+pub fn now() -> u64 {
+    // SAFETY: `ktime_get` has no preconditions.
+    unsafe { bindings::ktime_get() as u64 }
+}
+
+/// Returns a random number.
+pub fn random() -> u32 {
+    // SAFETY: `get_random_u32` may be called in any context.
+    unsafe { bindings::roxe_random() }
+}
+
+/// Lets other tasks run. May sleep.
+pub fn cond_resched() {
+    // SAFETY: `cond_resched` has no preconditions beyond being allowed to sleep.
+    unsafe { bindings::roxe_cond_resched() };
+}
+
+/// Returns the ID of the current process, and its command name padded with zeros.
+pub fn current_process() -> (u32, [u8; 16]) {
+    let mut comm = [0; kernel::bindings::TASK_COMM_LEN as usize];
+    // SAFETY: `comm` has the `TASK_COMM_LEN` bytes that the helper writes.
+    let pid = unsafe { bindings::roxe_current_identity(comm.as_mut_ptr()) };
+    (pid as u32, comm)
+}
