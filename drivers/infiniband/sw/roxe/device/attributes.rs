@@ -1,0 +1,142 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the device and its port advertise. All of it works, and all of it can be created.
+
+use super::{
+    multicast,
+    Device,
+    Resource, //
+};
+use kernel::{
+    page::PAGE_SIZE,
+    prelude::*, //
+};
+use roxe_kernel::{
+    net::Rtnl,
+    rdma::verbs::*, //
+};
+use roxe_proto::{
+    counter::Counter,
+    depth,
+    number::{
+        Mtu,
+        MAX_MESSAGE, //
+    },
+};
+
+/// The READs and atomics that a QP may have outstanding, in each direction.
+pub(crate) const MAX_READS: u32 = 128;
+/// The pages of a fast-registration region.
+pub(crate) const MAX_FAST_PAGES: u32 = 512;
+
+/// The driver's version, as text and as the provider unpacks it.
+pub(super) const FIRMWARE: &CStr = c"0.1.0";
+const FIRMWARE_NUMBER: u64 = 1 << 16;
+
+/// No vendor's OUI. Programs know this value as that of a software device.
+const VENDOR_ID: u32 = 0xff_ffff;
+
+pub(super) fn of_device(device: &Device) -> DeviceAttributes {
+    const ODP_UD: u32 = IB_ODP_SUPPORT_SEND | IB_ODP_SUPPORT_RECV | IB_ODP_SUPPORT_SRQ_RECV;
+
+    let mut attributes = DeviceAttributes {
+        fw_ver: FIRMWARE_NUMBER,
+        sys_image_guid: u64::from_ne_bytes(device.guid),
+        vendor_id: VENDOR_ID,
+        device_cap_flags: (IB_DEVICE_ATOMIC_WRITE
+            | IB_DEVICE_BAD_PKEY_CNTR
+            | IB_DEVICE_BAD_QKEY_CNTR
+            | IB_DEVICE_CURR_QP_STATE_MOD
+            | IB_DEVICE_FLUSH_GLOBAL
+            | IB_DEVICE_MEM_MGT_EXTENSIONS
+            | IB_DEVICE_MEM_WINDOW
+            | IB_DEVICE_MEM_WINDOW_TYPE_2B
+            | IB_DEVICE_PORT_ACTIVE_EVENT
+            | IB_DEVICE_RC_RNR_NAK_GEN
+            | IB_DEVICE_SRQ_RESIZE
+            | IB_DEVICE_SYS_IMAGE_GUID) as u64,
+        kernel_cap_flags: (IBK_ALLOW_USER_UNREG | IBK_ON_DEMAND_PAGING).into(),
+        atomic_cap: IB_ATOMIC_HCA,
+        max_mr_size: u64::MAX,
+        page_size_cap: (PAGE_SIZE as u32).wrapping_neg().into(),
+        max_fast_reg_page_list_len: MAX_FAST_PAGES,
+        max_pd: Resource::Pd.limit(),
+        max_mr: Resource::Mr.limit(),
+        max_mw: Resource::Mw.limit(),
+        max_ah: Resource::Ah.limit(),
+        max_cq: Resource::Cq.limit(),
+        max_cqe: depth::MAX_COMPLETIONS,
+        max_qp: Resource::Qp.limit(),
+        max_qp_wr: depth::MAX_REQUESTS,
+        max_send_sge: depth::MAX_SGES,
+        max_recv_sge: depth::MAX_SGES,
+        max_sge_rd: depth::MAX_SGES,
+        max_qp_rd_atom: MAX_READS,
+        max_qp_init_rd_atom: MAX_READS,
+        max_res_rd_atom: MAX_READS.saturating_mul(Resource::Qp.limit()),
+        max_srq: Resource::Srq.limit(),
+        max_srq_wr: depth::MAX_REQUESTS,
+        max_srq_sge: depth::MAX_SGES,
+        max_mcast_grp: multicast::MAX_GROUPS,
+        max_mcast_qp_attach: multicast::MAX_MEMBERS,
+        max_total_mcast_qp_attach: multicast::MAX_GROUPS * multicast::MAX_MEMBERS,
+        max_pkeys: 1,
+        // 4.096 us << 15, about 134 ms: a responder in software can be scheduled away.
+        local_ca_ack_delay: 15,
+        ..Default::default()
+    };
+    let odp = &mut attributes.odp_caps;
+    odp.general_caps = IB_ODP_SUPPORT.into();
+    odp.per_transport_caps.ud_odp_caps = ODP_UD;
+    odp.per_transport_caps.rc_odp_caps = ODP_UD
+        | IB_ODP_SUPPORT_WRITE
+        | IB_ODP_SUPPORT_READ
+        | IB_ODP_SUPPORT_ATOMIC
+        | IB_ODP_SUPPORT_FLUSH
+        | IB_ODP_SUPPORT_ATOMIC_WRITE;
+    attributes
+}
+
+/// Returns the InfiniBand width and speed that come closest to an Ethernet speed in Mb/s.
+fn width_and_speed(megabits: u32) -> (u32, u32) {
+    match megabits {
+        0..=2_500 => (IB_WIDTH_1X, IB_SPEED_SDR),
+        2_501..=10_000 => (IB_WIDTH_1X, IB_SPEED_FDR10),
+        10_001..=20_000 => (IB_WIDTH_4X, IB_SPEED_DDR),
+        20_001..=25_000 => (IB_WIDTH_1X, IB_SPEED_EDR),
+        25_001..=40_000 => (IB_WIDTH_4X, IB_SPEED_FDR10),
+        40_001..=50_000 => (IB_WIDTH_1X, IB_SPEED_HDR),
+        50_001..=100_000 => (IB_WIDTH_4X, IB_SPEED_EDR),
+        100_001..=200_000 => (IB_WIDTH_4X, IB_SPEED_HDR),
+        _ => (IB_WIDTH_4X, IB_SPEED_NDR),
+    }
+}
+
+pub(super) fn of_port(device: &Device) -> PortAttributes {
+    let (up, megabits) = Rtnl::with(|rtnl| match device.port.netdev() {
+        Some(netdev) => (netdev.info().up, netdev.speed(rtnl)),
+        None => (false, None),
+    });
+    let (width, speed) = width_and_speed(megabits.unwrap_or(0));
+    let (state, physical) = match (device.is_active(), up) {
+        (true, _) => (IB_PORT_ACTIVE, IB_PORT_PHYS_STATE_LINK_UP),
+        (false, true) => (IB_PORT_DOWN, IB_PORT_PHYS_STATE_POLLING),
+        (false, false) => (IB_PORT_DOWN, IB_PORT_PHYS_STATE_DISABLED),
+    };
+    // These two are 16 bits wide, and stop at their maximum.
+    let count = |counter| device.counters.total(counter).min(u16::MAX.into()) as u32;
+    PortAttributes {
+        state,
+        phys_state: physical as u8,
+        max_mtu: Mtu::MAX.code(),
+        active_mtu: device.mtu().code(),
+        active_width: width as u8,
+        active_speed: speed as u16,
+        port_cap_flags: IB_PORT_CM_SUP,
+        max_msg_sz: MAX_MESSAGE,
+        max_vl_num: 1,
+        bad_pkey_cntr: count(Counter::DropPkey),
+        qkey_viol_cntr: count(Counter::DropQkey),
+        ..Default::default()
+    }
+}

@@ -1,0 +1,130 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Multicast groups: which QPs are attached, and the netdev's membership.
+
+use super::Device;
+use kernel::{
+    prelude::*,
+    rbtree::{
+        RBTree,
+        RBTreeNode, //
+    },
+    sync::new_spinlock,
+};
+use roxe_kernel::{
+    net::{
+        Port,
+        Rtnl, //
+    },
+    sync::{
+        Bh,
+        SpinLockBh, //
+    },
+};
+use roxe_proto::{
+    number::Qpn,
+    wire::Gid, //
+};
+
+pub(super) const MAX_GROUPS: u32 = 1024;
+pub(super) const MAX_MEMBERS: u32 = 64;
+
+/// The QPs of a group. No QP has number 0, so that marks a free place.
+#[derive(Clone, Copy)]
+pub(crate) struct Members([Qpn; MAX_MEMBERS as usize]);
+
+impl Members {
+    const FREE: Qpn = Qpn::new(0);
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = Qpn> + '_ {
+        self.0.iter().copied().filter(|qp| *qp != Self::FREE)
+    }
+
+    /// Puts `new` in the place of `old`, and returns whether that was there.
+    fn replace(&mut self, old: Qpn, new: Qpn) -> bool {
+        let place = self.0.iter_mut().find(|qp| **qp == old);
+        place.map(|place| *place = new).is_some()
+    }
+}
+
+/// The groups of a device. They change only under the RTNL.
+#[pin_data]
+pub(crate) struct Groups {
+    #[pin]
+    tree: SpinLockBh<RBTree<Gid, Members>>,
+}
+
+impl Groups {
+    pub(super) fn new() -> impl PinInit<Self> {
+        pin_init!(Self {
+            tree <- SpinLockBh::new(new_spinlock!(RBTree::new(), "Groups::tree")),
+        })
+    }
+
+    pub(crate) fn members(&self, group: Gid, bh: &Bh) -> Option<Members> {
+        self.tree.lock(bh).get(&group).copied()
+    }
+
+    fn with<R>(&self, change: impl FnOnce(&mut RBTree<Gid, Members>) -> R) -> R {
+        change(&mut self.tree.lock(&Bh::disable()))
+    }
+
+    /// Attaches a QP, and joins the group if it is the first. May sleep.
+    pub(crate) fn attach(&self, device: &Device, group: Gid, qp: Qpn) -> Result {
+        Rtnl::with(|rtnl| {
+            let known = self.members(group, &Bh::disable());
+            let mut members = known.unwrap_or(Members([Members::FREE; MAX_MEMBERS as usize]));
+            if members.iter().any(|member| member == qp) {
+                return Ok(());
+            }
+            let count = members.iter().count().saturating_add(1) as u32;
+            device.check_limit("max_mcast_qp_attach", MAX_MEMBERS, count)?;
+            members.replace(Members::FREE, qp);
+            let node = RBTreeNode::new(group, members, GFP_KERNEL_ACCOUNT)?;
+
+            if known.is_none() {
+                let count = self.with(|tree| tree.iter().count()).saturating_add(1) as u32;
+                device.check_limit("max_mcast_grp", MAX_GROUPS, count)?;
+                device
+                    .port
+                    .set_membership(rtnl, group.to_canonical(), true)?;
+            }
+            self.with(|tree| tree.insert(node));
+            Ok(())
+        })
+    }
+
+    /// Detaches a QP, and leaves the group if it was the last. May sleep.
+    pub(crate) fn detach(&self, device: &Device, group: Gid, qp: Qpn) -> Result {
+        Rtnl::with(|rtnl| {
+            let emptied = self.with(|tree| {
+                let members = tree.get_mut(&group).ok_or(EINVAL)?;
+                if !members.replace(qp, Members::FREE) {
+                    return Err(EINVAL);
+                }
+                let empty = members.iter().next().is_none();
+                Ok(empty && tree.remove(&group).is_some())
+            })?;
+            if emptied {
+                leave(rtnl, &device.port, group);
+            }
+            Ok(())
+        })
+    }
+
+    /// Leaves every group on a netdev that the device is about to lose. The QPs stay attached.
+    pub(super) fn leave_all(&self, rtnl: &Rtnl, port: &Port) {
+        let mut from = Some(Gid::UNSPECIFIED);
+        while let Some(group) = from.and_then(|from| {
+            self.with(|tree| tree.cursor_lower_bound(&from).map(|at| *at.current().0))
+        }) {
+            leave(rtnl, port, group);
+            from = group.to_bits().checked_add(1).map(Gid::from_bits);
+        }
+    }
+}
+
+/// Leaving fails only if the netdev has gone or has lost the protocol, and its groups with that.
+fn leave(rtnl: &Rtnl, port: &Port, group: Gid) {
+    let _ = port.set_membership(rtnl, group.to_canonical(), false);
+}

@@ -1,0 +1,104 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The high-resolution timer of a QP, which gets it a turn by a deadline.
+//!
+//! Deadlines move on with every response, so the timer is not moved with them. It is restarted
+//! only to fire sooner. If it fires early, the turn sets it again.
+
+use super::Qp;
+use kernel::{
+    impl_has_hr_timer,
+    prelude::*,
+    sync::{
+        atomic::{
+            Atomic,
+            Full,
+            Relaxed, //
+        },
+        new_spinlock,
+        Arc,
+        ArcBorrow, //
+    },
+    time::{
+        hrtimer::{
+            ArcHrTimerHandle,
+            HrTimerCallback,
+            HrTimerCallbackContext,
+            HrTimerPointer,
+            HrTimerRestart,
+            RelativeSoftMode, //
+        },
+        Delta,
+        Monotonic, //
+    },
+};
+use roxe_kernel::{
+    sync::{
+        Bh,
+        SpinLockBh, //
+    },
+    system,
+};
+use roxe_proto::time::Time;
+
+const NEVER: u64 = u64::MAX;
+
+#[pin_data]
+pub(super) struct Alarm {
+    /// When the timer fires.
+    due: Atomic<u64>,
+    /// Holds the QP. Dropping it waits for the callback, which therefore must not take this lock.
+    #[pin]
+    handle: SpinLockBh<Option<ArcHrTimerHandle<Qp>>>,
+}
+
+impl Alarm {
+    pub(super) fn new() -> impl PinInit<Self> {
+        pin_init!(Self {
+            due: Atomic::new(NEVER),
+            handle <- SpinLockBh::new(new_spinlock!(None, "Alarm::handle")),
+        })
+    }
+
+    /// Gets `qp` a turn by `deadline`. The caller holds one of its locks, and it is not in RESET.
+    ///
+    /// If the timer has just fired, its turn takes that lock after us and finds the deadline.
+    pub(super) fn set(qp: ArcBorrow<'_, Qp>, deadline: Time, bh: &Bh) {
+        let alarm = &qp.alarm;
+        if alarm.due.load(Relaxed) <= deadline.0 {
+            return;
+        }
+        let mut handle = alarm.handle.lock(bh);
+        if alarm.due.load(Relaxed) <= deadline.0 {
+            return;
+        }
+        *handle = None;
+        alarm.due.store(deadline.0, Relaxed);
+        let wait = Delta::from_nanos(deadline.since(Time(system::now())) as i64);
+        *handle = Some(Arc::from(qp).start(wait));
+    }
+
+    /// Stops the timer, which lets go of the QP. The caller holds a reference of its own.
+    pub(super) fn cancel(&self, bh: &Bh) {
+        let mut handle = self.handle.lock(bh);
+        *handle = None;
+        self.due.store(NEVER, Relaxed);
+    }
+}
+
+impl_has_hr_timer! {
+    impl HasHrTimer<Self> for Qp {
+        mode: RelativeSoftMode<Monotonic>,
+        field: self.timer,
+    }
+}
+
+impl HrTimerCallback for Qp {
+    type Pointer<'a> = Arc<Self>;
+
+    fn run(qp: ArcBorrow<'_, Self>, _: HrTimerCallbackContext<'_, Self>) -> HrTimerRestart {
+        qp.alarm.due.xchg(NEVER, Full);
+        qp.device.fifo.push(qp);
+        HrTimerRestart::NoRestart
+    }
+}

@@ -1,0 +1,276 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A queue pair, and the ways to make it run.
+
+use super::{
+    alarm::Alarm,
+    receiving::RecvSide,
+    sending::SendSide,
+    turn::Turn, //
+};
+use crate::{
+    device::Device,
+    doorbell::{
+        Owner,
+        Seat, //
+    },
+    memory::Domain,
+    queue::{
+        CompletionQueue,
+        RecvQueue,
+        SendQueue, //
+    },
+    stats::CounterSet,
+};
+use kernel::{
+    list::{
+        impl_list_arc_safe,
+        impl_list_item,
+        AtomicTracker,
+        ListLinks,
+        TryNewListArc, //
+    },
+    prelude::*,
+    sync::{
+        atomic::{
+            Acquire,
+            Atomic,
+            Full,
+            Relaxed, //
+        },
+        new_spinlock,
+        rcu,
+        Arc, //
+    },
+    time::hrtimer::HrTimer,
+};
+use roxe_kernel::{
+    rdma::{
+        Events,
+        QpHandle, //
+    },
+    sync::{
+        Bh,
+        RcuCell,
+        SpinLockBh, //
+    },
+    trace,
+};
+use roxe_proto::{
+    counter::Counter,
+    number::Qpn,
+    run::Service, //
+};
+
+/// The state of a QP, with the values of `enum ib_qp_state`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum State {
+    Reset,
+    Init,
+    Rtr,
+    Rts,
+    Sqd,
+    Sqe,
+    Err,
+}
+
+impl State {
+    pub(super) fn from_code(code: u32) -> Option<Self> {
+        use State::*;
+
+        [Reset, Init, Rtr, Rts, Sqd, Sqe, Err]
+            .get(code as usize)
+            .copied()
+    }
+
+    /// Returns whether sends may be posted.
+    pub(crate) fn takes_sends(self) -> bool {
+        !matches!(self, Self::Reset | Self::Init | Self::Rtr)
+    }
+
+    pub(super) fn takes_packets(self) -> bool {
+        !matches!(self, Self::Reset | Self::Init | Self::Err)
+    }
+}
+
+/// What a QP is made of.
+pub(crate) struct Parts {
+    pub(crate) device: Arc<Device>,
+    pub(crate) number: Qpn,
+    pub(crate) service: Service,
+    pub(crate) domain: Domain,
+    pub(crate) owner: Arc<Owner>,
+    pub(crate) handle: QpHandle,
+    pub(crate) events: Arc<Events>,
+    pub(crate) sq: SendQueue,
+    /// The QP's own receive queue, or its SRQ.
+    pub(crate) rq: Arc<RecvQueue>,
+    pub(crate) send_cq: Arc<CompletionQueue>,
+    pub(crate) recv_cq: Arc<CompletionQueue>,
+    pub(crate) signal_all: bool,
+}
+
+/// A queue pair.
+///
+/// Workers, timers and packets may hold it after it is destroyed. They then find it in RESET.
+#[pin_data]
+pub(crate) struct Qp {
+    parts: Parts,
+    /// A consumer changes it under both locks, an error under either.
+    state: Atomic<u32>,
+    #[pin]
+    pub(super) send: SpinLockBh<SendSide>,
+    #[pin]
+    pub(super) recv: SpinLockBh<RecvSide>,
+    /// The port's counters, or the set that the QP is bound to. Never empty.
+    pub(super) counters: RcuCell<CounterSet>,
+    /// The index of the first request that needs no worker any more, as of the last turn.
+    pub(super) served: Atomic<u32>,
+    /// The peer's READs that wait for a worker, as of the last turn.
+    pub(super) replies_due: Atomic<u32>,
+    /// Whether pages are being faulted in for the QP.
+    pub(super) paging: Atomic<bool>,
+    pub(crate) seat: Seat,
+    #[pin]
+    links: ListLinks,
+    #[pin]
+    tracker: AtomicTracker,
+    #[pin]
+    pub(super) timer: HrTimer<Qp>,
+    #[pin]
+    pub(super) alarm: Alarm,
+}
+
+impl_list_arc_safe! {
+    impl ListArcSafe<0> for Qp { tracked_by tracker: AtomicTracker; }
+}
+
+impl_list_item! {
+    impl ListItem<0> for Qp { using ListLinks { self.links }; }
+}
+
+impl core::ops::Deref for Qp {
+    type Target = Parts;
+
+    fn deref(&self) -> &Parts {
+        &self.parts
+    }
+}
+
+impl Qp {
+    pub(crate) fn new(parts: Parts) -> Result<Arc<Self>> {
+        let (send, recv) = (SendSide::new(&parts)?, RecvSide::new(&parts)?);
+        let counters = RcuCell::new(Some(parts.device.counters.port.clone()));
+        let seat = parts.device.fifo.new_seat();
+        let qp = pin_init!(Self {
+            parts,
+            state: Atomic::new(State::Reset as u32),
+            send <- SpinLockBh::new(new_spinlock!(send, "Qp::send")),
+            recv <- SpinLockBh::new(new_spinlock!(recv, "Qp::recv")),
+            counters,
+            served: Atomic::new(0),
+            replies_due: Atomic::new(0),
+            paging: Atomic::new(false),
+            seat,
+            links <- ListLinks::new(),
+            tracker <- AtomicTracker::new(),
+            timer <- HrTimer::new(),
+            alarm <- Alarm::new(),
+        });
+        Arc::pin_init(qp, GFP_KERNEL_ACCOUNT)
+    }
+
+    pub(crate) fn is_user(&self) -> bool {
+        self.sq.is_user()
+    }
+
+    pub(crate) fn state(&self) -> State {
+        State::from_code(self.state.load(Acquire)).unwrap_or(State::Err)
+    }
+
+    /// Moves to a state. The caller holds both locks, or either for a move to ERR.
+    pub(super) fn set_state(&self, to: State) {
+        self.trace_state(self.state.xchg(to as u32, Full), to);
+    }
+
+    /// Moves to SQE, unless the receiving side has moved to ERR. The caller holds the send lock.
+    pub(super) fn stop_sending(&self, from: State) {
+        if let Ok(from) = self.state.cmpxchg(from as u32, State::Sqe as u32, Full) {
+            self.trace_state(from, State::Sqe);
+        }
+    }
+
+    fn trace_state(&self, from: u32, to: State) {
+        if from != to as u32 {
+            trace::qp_state(&self.device.link, self.number.get(), from, to as u32);
+        }
+    }
+
+    /// Returns the work requests that wait for a worker, if the QP is in the FIFO.
+    pub(crate) fn backlog(&self) -> u32 {
+        let sends = self.sq.posted_since(self.served.load(Relaxed));
+        sends.saturating_add(self.replies_due.load(Relaxed))
+    }
+
+    pub(crate) fn has_receives(&self) -> bool {
+        self.rq.len() > 0
+    }
+
+    pub(crate) fn has_overrun_cq(&self) -> bool {
+        self.send_cq.has_overrun() || self.recv_cq.has_overrun()
+    }
+
+    /// Adds to one of the QP's counters, in any context.
+    pub(crate) fn count(&self, counter: Counter, amount: u64) {
+        if let Some(counters) = self.counters.get(&rcu::read_lock()) {
+            counters.add(counter, amount);
+        }
+    }
+
+    /// Counts in `set` from now on, or in the port's counters. May sleep.
+    pub(crate) fn bind_counters(&self, set: Option<Arc<CounterSet>>) {
+        let set = set.unwrap_or_else(|| self.device.counters.port.clone());
+        self.counters.replace(Some(set));
+    }
+
+    /// Has a worker give the QP a turn. Works in any context.
+    pub(crate) fn schedule(self: &Arc<Self>) {
+        self.device.fifo.push(self.as_arc_borrow());
+    }
+
+    /// A worker's turn, on both sides. Returns whether it left work that could go on.
+    pub(crate) fn work(self: &Arc<Self>) -> bool {
+        let bh = Bh::disable();
+        let qp = self.as_arc_borrow();
+        // The receiving side goes last, so that it sees an error of the sending side at once.
+        Turn::run(qp, &bh, |visit| visit.send_turn())
+            | Turn::run(qp, &bh, |visit| visit.receive_turn())
+    }
+
+    /// A user's doorbell: one turn in the caller's context, and the FIFO for what is left.
+    ///
+    /// Pacing may make it sleep, but never fail.
+    pub(crate) fn doorbell(self: &Arc<Self>) -> Result {
+        let qp = self.as_arc_borrow();
+        let bh = Bh::disable();
+        let mut refused = false;
+        let more = Turn::run(qp, &bh, |visit| {
+            visit.tally.add(Counter::SendDoorbells, 1);
+            trace::doorbell(&self.device.link, self.number.get(), || self.backlog());
+            refused = !self.state().takes_sends() && visit.refuse_early_sends();
+            // A QP that is in line already must not pass the others.
+            !refused && (self.seat.is_taken() || visit.send_turn())
+        });
+        drop(bh);
+
+        if let Some(pause) = more.then(|| self.device.fifo.ring(qp)).flatten() {
+            let micros = self.device.fifo.pause(&self.owner, pause);
+            self.count(Counter::PacingPauses, 1);
+            self.count(Counter::PacingPauseUs, micros);
+        }
+        match refused {
+            true => Err(EINVAL),
+            false => Ok(()),
+        }
+    }
+}

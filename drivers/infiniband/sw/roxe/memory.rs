@@ -1,0 +1,300 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Keys, and the one translation from a key and an address to memory.
+//!
+//! Every access, local or remote, goes through [`Scope::translate`]. It yields the whole length
+//! or nothing, and only inside the key's gate. So once a deregistration or an invalidation has
+//! closed that gate, no byte moves through the key.
+
+mod change;
+mod paging;
+mod payload;
+
+pub(crate) use self::{
+    paging::Missing,
+    payload::Payload, //
+};
+
+use self::paging::Refused;
+use core::cell::Cell;
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::Atomic,
+        Arc,
+        ArcBorrow, //
+    },
+};
+use roxe_kernel::{
+    mem::{
+        OnDemand,
+        PageList,
+        Pinned,
+        Range,
+        RangeMut, //
+    },
+    rdma::Sge,
+    sync::{
+        Bh,
+        Gate,
+        Table, //
+    },
+};
+use roxe_proto::{
+    memory::{
+        Access,
+        Denial,
+        Fault,
+        Grant,
+        Reason,
+        Span, //
+    },
+    number::{
+        Key,
+        Qpn, //
+    },
+};
+
+/// A protection domain. No two ever have the same number.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Domain(pub(crate) u64);
+
+/// What a key stands for.
+pub(crate) enum Backing {
+    /// Nothing, now that the region is deregistered.
+    Gone,
+    Pinned(Pinned),
+    OnDemand(Arc<OnDemand>),
+    /// A fast-registration region.
+    Fast(PageList),
+    /// Whatever a kernel consumer's SGE points at.
+    Kernel,
+    Window {
+        type_2: bool,
+        binding: Option<Binding>,
+    },
+}
+
+/// Where a bound window leads.
+pub(crate) struct Binding {
+    region: Arc<Keyed>,
+    /// Where the window starts in the region.
+    offset: u64,
+    /// The only QP that may use a type 2 window.
+    qp: Option<Qpn>,
+}
+
+struct State {
+    /// `None` while the key is free.
+    grant: Option<Grant>,
+    backing: Backing,
+}
+
+/// A region or a window.
+///
+/// Its last reference may go in softirq context, so [`Keyed::close`] releases the memory.
+#[pin_data]
+pub(crate) struct Keyed {
+    domain: Domain,
+    #[pin]
+    gate: Gate<State>,
+    /// The windows bound to a region. Negative once it is closed.
+    windows: Atomic<i32>,
+    refused: Refused,
+}
+
+impl Keyed {
+    pub(crate) fn new(domain: Domain, grant: Option<Grant>, backing: Backing) -> Result<Arc<Self>> {
+        let keyed = pin_init!(Self {
+            domain,
+            gate <- Gate::new(State { grant, backing }),
+            windows: Atomic::new(0),
+            refused: Refused::default(),
+        });
+        Arc::pin_init(keyed, GFP_KERNEL_ACCOUNT)
+    }
+}
+
+/// Who accesses memory: a QP, during one turn.
+#[derive(Clone, Copy)]
+pub(crate) struct Scope<'a> {
+    pub(crate) keys: &'a Table<Keyed>,
+    pub(crate) domain: Domain,
+    pub(crate) qp: Qpn,
+    pub(crate) bh: &'a Bh,
+    /// Takes the pages that an access needed in vain.
+    pub(crate) missing: &'a Cell<Option<Missing>>,
+}
+
+/// A range to access.
+#[derive(Clone, Copy)]
+pub(crate) enum Place<'a> {
+    /// A part of an SGE: its offset and its length.
+    Local(&'a Sge, u32, u32),
+    /// What a peer names.
+    Remote(Span),
+}
+
+impl Place<'_> {
+    fn span(&self) -> Span {
+        match *self {
+            Self::Local(sge, offset, len) => {
+                let (addr, whole, key) = sge.parts();
+                let key = Key(key);
+                Span {
+                    addr,
+                    key,
+                    len: whole,
+                }
+                .skip(offset)
+                .take(len)
+            }
+            Self::Remote(span) => span,
+        }
+    }
+}
+
+/// A range that has passed all checks, in a region whose gate is held open.
+struct Checked<'a> {
+    scope: &'a Scope<'a>,
+    place: Place<'a>,
+    region: ArcBorrow<'a, Keyed>,
+    backing: &'a Backing,
+    offset: usize,
+    len: usize,
+}
+
+fn deny(key: Key, reason: Reason) -> Fault {
+    Denial { key, reason }.into()
+}
+
+impl<'a> Scope<'a> {
+    /// Finds a key of the scope's domain, and runs `inside` within its gate.
+    fn enter<R>(
+        &self,
+        key: Key,
+        inside: impl FnOnce(ArcBorrow<'a, Keyed>, &State) -> Result<R, Reason>,
+    ) -> Result<R, Denial> {
+        let enter = || {
+            let keyed = self
+                .keys
+                .get(key.index(), self.bh)
+                .ok_or(Reason::UnknownKey)?;
+            if keyed.domain != self.domain {
+                return Err(Reason::WrongDomain);
+            }
+            // A gate closes only to end or change its key.
+            let passed = keyed.gate.pass(self.bh, |state| inside(keyed, state));
+            passed.unwrap_or(Err(Reason::UnknownKey))
+        };
+        enter().map_err(|reason| Denial { key, reason })
+    }
+
+    /// Checks a key, its domain, its rights and its bounds, and runs `access` on the range.
+    fn translate<R>(
+        &self,
+        place: Place<'_>,
+        need: Access,
+        access: impl FnOnce(Checked<'_>) -> R,
+    ) -> Result<R, Denial> {
+        let Span { addr, key, len } = place.span();
+        let remote = matches!(place, Place::Remote(_));
+        self.enter(key, |keyed, state| {
+            let grant = state.grant.ok_or(Reason::UnknownKey)?;
+            let offset = grant.admit(key, addr, len.into(), need)?;
+            let checked = |region: ArcBorrow<'_, Keyed>, backing: &Backing, offset: u64| {
+                access(Checked {
+                    scope: self,
+                    place,
+                    region,
+                    backing,
+                    offset: offset as usize,
+                    len: len as usize,
+                })
+            };
+
+            let Backing::Window { binding, .. } = &state.backing else {
+                return Ok(checked(keyed, &state.backing, offset));
+            };
+            let binding = binding
+                .as_ref()
+                .filter(|_| remote)
+                .ok_or(Reason::WrongKind)?;
+            if binding.qp.is_some_and(|qp| qp != self.qp) {
+                return Err(Reason::WrongQp);
+            }
+            let (region, offset) = (&binding.region, binding.offset.saturating_add(offset));
+            let through = |state: &State| checked(region.as_arc_borrow(), &state.backing, offset);
+            region.gate.pass(self.bh, through).ok_or(Reason::UnknownKey)
+        })
+    }
+
+    /// Checks an access without making it. The pages need not be resident.
+    pub(crate) fn check(&self, place: Place<'_>, need: Access) -> Result<(), Denial> {
+        self.translate(place, need, |_| ())
+    }
+
+    /// Checks the rights of a key, for all that it covers.
+    pub(crate) fn check_whole(&self, key: Key, need: Access) -> Result<(), Denial> {
+        let grant = self.enter(key, |_, state| state.grant.ok_or(Reason::UnknownKey))?;
+        let (addr, len) = (grant.base, 0);
+        self.check(Place::Remote(Span { addr, key, len }), need)
+    }
+
+    /// Runs `read` on a range.
+    pub(crate) fn read<R>(
+        &self,
+        place: Place<'_>,
+        read: impl FnOnce(Range<'_>) -> Result<R, Fault>,
+    ) -> Result<R, Fault> {
+        let need = match place {
+            Place::Local(..) => Access::LOCAL_READ,
+            Place::Remote(_) => Access::REMOTE_READ,
+        };
+        self.translate(place, need, |at| {
+            let range = match at.backing {
+                Backing::OnDemand(pages) => {
+                    let done = pages.read(self.bh, at.offset, at.len, read);
+                    return done.unwrap_or_else(|| Err(at.not_resident(false)));
+                }
+                Backing::Pinned(pages) => pages.range(at.offset, at.len),
+                _ => at.resident().map(|range| range.readable()),
+            };
+            read(range.ok_or_else(|| at.deny(Reason::PastEnd))?)
+        })?
+    }
+
+    /// Runs `write` on a range, for which it needs a right to write.
+    pub(crate) fn write<R>(
+        &self,
+        place: Place<'_>,
+        need: Access,
+        write: impl FnOnce(RangeMut<'_>) -> Result<R, Fault>,
+    ) -> Result<R, Fault> {
+        self.translate(place, need, |at| match at.backing {
+            Backing::OnDemand(pages) => {
+                let done = pages.write(self.bh, at.offset, at.len, write);
+                done.unwrap_or_else(|| Err(at.not_resident(true)))
+            }
+            _ => write(at.resident().ok_or_else(|| at.deny(Reason::PastEnd))?),
+        })?
+    }
+}
+
+impl<'a> Checked<'a> {
+    /// Returns the range for writing, in a region whose pages are always there.
+    fn resident(&self) -> Option<RangeMut<'a>> {
+        match (self.backing, self.place) {
+            (Backing::Pinned(pages), _) => pages.range_mut(self.offset, self.len),
+            (Backing::Fast(pages), _) => pages.range(self.offset, self.len),
+            (Backing::Kernel, Place::Local(sge, offset, _)) => {
+                sge.kernel_buffer(offset as usize, self.len)
+            }
+            _ => None,
+        }
+    }
+
+    fn deny(&self, reason: Reason) -> Fault {
+        deny(self.place.span().key, reason)
+    }
+}

@@ -1,0 +1,168 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Changing what a key allows: binding, registering, invalidating and closing.
+//!
+//! Closing a gate turns accesses away, so each change is first checked from inside the open gate.
+//! A change that is refused thus disturbs no one. It is checked again behind the closed one.
+
+use super::{
+    Backing,
+    Binding,
+    Keyed,
+    Scope,
+    State, //
+};
+use core::mem;
+use kernel::{
+    prelude::*,
+    sync::atomic::{
+        Full,
+        Relaxed, //
+    },
+};
+use roxe_kernel::mem::ScatterList;
+use roxe_proto::{
+    memory::{
+        Access,
+        Denial,
+        Grant,
+        Reason, //
+    },
+    number::Key,
+    request::{
+        Bind,
+        KeyChange, //
+    },
+};
+
+/// The count of windows on a closed region. Binds that race with closing cannot raise it to 0.
+const CLOSED: i32 = i32::MIN;
+
+impl Drop for Binding {
+    fn drop(&mut self) {
+        self.region.windows.fetch_sub(1, Full);
+    }
+}
+
+impl Keyed {
+    /// Ends all access and releases the memory, unless windows are bound to it. May sleep.
+    pub(crate) fn close(&self) -> Result {
+        self.windows.cmpxchg(0, CLOSED, Full).map_err(|_| EBUSY)?;
+        let backing = self.gate.change(|state| {
+            state.grant = None;
+            mem::replace(&mut state.backing, Backing::Gone)
+        });
+        drop(backing);
+        Ok(())
+    }
+
+    /// Gives a fast-registration region its pages, in any context.
+    pub(crate) fn map(&self, list: ScatterList<'_>) -> Result<u32> {
+        self.gate.change(|state| match &mut state.backing {
+            Backing::Fast(pages) => pages.map(list),
+            _ => Err(EINVAL),
+        })
+    }
+}
+
+impl State {
+    /// Gives the key a new grant, and a window its binding. Returns the old binding, to be dropped
+    /// with interrupts enabled.
+    fn set(&mut self, grant: Option<Grant>, new: Option<Binding>) -> Option<Binding> {
+        self.grant = grant;
+        match &mut self.backing {
+            Backing::Window { binding, .. } => mem::replace(binding, new),
+            _ => new,
+        }
+    }
+}
+
+impl Scope<'_> {
+    /// Executes a work request that changes a key.
+    pub(crate) fn change_key(&self, change: KeyChange) -> Result<(), Denial> {
+        match change {
+            KeyChange::Bind(bind) => self.bind(&bind),
+            KeyChange::Register(grant) => self.set(grant.key, Some(grant), None, |state| {
+                match (&state.backing, state.grant) {
+                    (Backing::Fast(_), Some(_)) => Err(Reason::NotFree),
+                    (Backing::Fast(_), None) => Ok(()),
+                    _ => Err(Reason::WrongKind),
+                }
+            }),
+            KeyChange::Invalidate(key) => self.invalidate(key, true),
+        }
+    }
+
+    /// Frees a fast-registration region or a type 2 window.
+    ///
+    /// The region's owner may do so when it is free already.
+    pub(crate) fn invalidate(&self, key: Key, by_owner: bool) -> Result<(), Denial> {
+        self.set(key, None, None, |state| {
+            let valid = state.grant.is_some_and(|grant| grant.key == key);
+            match &state.backing {
+                Backing::Fast(_) if by_owner && state.grant.is_none() => Ok(()),
+                _ if !valid => Err(Reason::UnknownKey),
+                Backing::Fast(_) => Ok(()),
+                Backing::Window {
+                    binding: Some(Binding { qp: Some(qp), .. }),
+                    ..
+                } => (*qp == self.qp).then_some(()).ok_or(Reason::WrongQp),
+                _ => Err(Reason::WrongKind),
+            }
+        })
+    }
+
+    fn set(
+        &self,
+        key: Key,
+        grant: Option<Grant>,
+        binding: Option<Binding>,
+        allowed: impl Fn(&State) -> Result<(), Reason>,
+    ) -> Result<(), Denial> {
+        let keyed = self.enter(key, |keyed, state| allowed(state).map(|()| keyed))?;
+        let mut binding = binding;
+        let changed = keyed
+            .gate
+            .change(|state| allowed(state).map(|()| binding = state.set(grant, binding.take())));
+        changed.map_err(|reason| Denial { key, reason })
+    }
+
+    fn bind(&self, bind: &Bind) -> Result<(), Denial> {
+        let zero_based = bind.access.contains(Access::ZERO_BASED);
+        let allowed = |state: &State| match state.backing {
+            Backing::Window { type_2: true, .. } if state.grant.is_some() => Err(Reason::NotFree),
+            Backing::Window { type_2: true, .. } if bind.len > 0 => Ok(true),
+            Backing::Window { type_2: false, .. } if !zero_based => Ok(false),
+            _ => Err(Reason::WrongKind),
+        };
+        let type_2 = self.enter(bind.window, |_, state| allowed(state))?;
+        let allowed = |state: &State| allowed(state).map(drop);
+        if bind.len == 0 {
+            return self.set(bind.window, None, None, allowed);
+        }
+
+        let binding = self.enter(bind.region, |region, state| {
+            let need = match bind.access.intersects(Access::REMOTE_CHANGE) {
+                true => Access::MW_BIND | Access::LOCAL_WRITE,
+                false => Access::MW_BIND,
+            };
+            let grant = state.grant.ok_or(Reason::UnknownKey)?;
+            let offset = grant.admit(bind.region, bind.addr, bind.len, need)?;
+            let open = region.windows.fetch_add(1, Relaxed) >= 0;
+            let binding = Binding {
+                region: region.into(),
+                offset,
+                qp: type_2.then_some(self.qp),
+            };
+            open.then_some(binding).ok_or(Reason::UnknownKey)
+        })?;
+        // Without MW_BIND among its rights, a window cannot be taken for a region above.
+        let grant = Grant {
+            key: Key::new(bind.window.index(), bind.key.0 as u8),
+            base: if zero_based { 0 } else { bind.addr },
+            len: bind.len,
+            access: Access(bind.access.0 & Access::REMOTE.0),
+        };
+        self.set(bind.window, Some(grant), Some(binding), allowed)
+    }
+}

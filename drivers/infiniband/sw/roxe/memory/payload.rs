@@ -1,0 +1,175 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The payload of a run, wherever it lies, and the one copy to where it belongs.
+
+use super::{
+    deny,
+    Place,
+    Scope, //
+};
+use kernel::sync::barrier::{
+    smp_mb,
+    Full, //
+};
+use roxe_kernel::{
+    mem::{
+        Range,
+        RangeMut, //
+    },
+    net::Skb,
+    rdma::Sge,
+};
+use roxe_proto::{
+    memory::{
+        Access,
+        Denial,
+        Fault,
+        Reason,
+        Span, //
+    },
+    run::Atomic,
+};
+
+/// The bytes that a run carries.
+#[derive(Clone, Copy)]
+pub(crate) enum Payload<'a> {
+    /// In the kernel's own memory.
+    Bytes(&'a [u8]),
+    /// In a request's buffer, from this offset on.
+    Buffer(Scope<'a>, &'a [Sge], u32),
+    /// In the memory that a READ names.
+    Remote(Scope<'a>, Span),
+    /// In a packet, from this offset on.
+    Packet(&'a Skb, u32),
+}
+
+/// Calls `each` for the parts of `sges` that hold `len` bytes from `offset` on.
+#[inline]
+fn walk<E>(
+    sges: &[Sge],
+    mut offset: u32,
+    mut len: u32,
+    mut each: impl FnMut(Place<'_>, u32) -> Result<(), E>,
+) -> Result<(), E> {
+    for sge in sges {
+        if len == 0 {
+            break;
+        }
+        let (_, whole, _) = sge.parts();
+        let part = whole.saturating_sub(offset).min(len);
+        if part > 0 {
+            each(Place::Local(sge, offset, part), part)?;
+        }
+        offset = offset.saturating_sub(whole);
+        len = len.saturating_sub(part);
+    }
+    Ok(())
+}
+
+impl Payload<'_> {
+    pub(crate) const NONE: Self = Self::Bytes(&[]);
+
+    /// Calls `each` for the pieces of `len` bytes from `from` on.
+    pub(crate) fn read(
+        &self,
+        from: u32,
+        len: u32,
+        each: &mut dyn FnMut(Range<'_>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        match *self {
+            _ if len == 0 => Ok(()),
+            Self::Bytes(bytes) => {
+                let piece = Range::from(bytes).slice(from as usize, len as usize);
+                each(piece.ok_or(Fault::Later)?)
+            }
+            Self::Buffer(scope, sges, start) => {
+                let start = start.saturating_add(from);
+                walk(sges, start, len, |place, _| scope.read(place, &mut *each))
+            }
+            Self::Remote(scope, span) => scope.read(Place::Remote(span.skip(from).take(len)), each),
+            Self::Packet(skb, start) => {
+                let start = start.saturating_add(from) as usize;
+                skb.pieces(start, len as usize, each).ok_or(Fault::Later)?
+            }
+        }
+    }
+
+    /// Checks that the first `len` bytes may be read, and are resident.
+    pub(crate) fn check(&self, len: u32) -> Result<(), Fault> {
+        self.read(0, len, &mut |_| Ok(()))
+    }
+
+    /// Fills `target` from `from` on.
+    ///
+    /// The source was checked before the run was sent. If it has gone since, the receiver is not
+    /// to blame: it waits, and the sender finds out when it checks again.
+    fn fill(&self, target: RangeMut<'_>, from: u32) -> Result<(), Fault> {
+        let (mut done, len) = (0, target.readable().len() as u32);
+        let mut copy = |piece: Range<'_>| {
+            target.write(done, piece).ok_or(Fault::Later)?;
+            done = done.saturating_add(piece.len());
+            Ok(())
+        };
+        self.read(from, len, &mut copy).map_err(|_| Fault::Later)
+    }
+}
+
+impl Scope<'_> {
+    /// Checks the keys of a whole buffer for reading.
+    pub(crate) fn check_buffer(&self, sges: &[Sge]) -> Result<(), Denial> {
+        walk(sges, 0, u32::MAX, |place, _| {
+            self.check(place, Access::LOCAL_READ)
+        })
+    }
+
+    /// Copies `len` bytes of a payload, from `from` on, to `offset` in a buffer.
+    pub(crate) fn scatter(
+        &self,
+        (sges, offset): (&[Sge], u32),
+        (payload, mut from): (&Payload<'_>, u32),
+        len: u32,
+    ) -> Result<(), Fault> {
+        walk(sges, offset, len, |place, part| {
+            self.write(place, Access::LOCAL_WRITE, |target| {
+                payload.fill(target, from)
+            })?;
+            from = from.saturating_add(part);
+            Ok(())
+        })
+    }
+
+    /// Executes a WRITE.
+    pub(crate) fn store(
+        &self,
+        target: Span,
+        payload: &Payload<'_>,
+        from: u32,
+    ) -> Result<(), Fault> {
+        let place = Place::Remote(target);
+        self.write(place, Access::REMOTE_WRITE, |target| {
+            payload.fill(target, from)
+        })
+    }
+
+    /// Executes an atomic, and returns the value that it found.
+    pub(crate) fn atomic(&self, target: Span, atomic: Atomic) -> Result<u64, Fault> {
+        self.write(Place::Remote(target), atomic.right(), |range| {
+            let word = range.word().ok_or(deny(target.key, Reason::Misaligned))?;
+            Ok(match atomic {
+                Atomic::CompareSwap { compare, swap } => word.compare_swap(compare, swap),
+                Atomic::FetchAdd(amount) => word.fetch_add(amount),
+                Atomic::Write(bytes) => word.swap(u64::from_ne_bytes(bytes)),
+            })
+        })
+    }
+
+    /// Executes a FLUSH. Writes go straight to coherent memory, so a barrier makes them visible.
+    pub(crate) fn flush(&self, target: Span, whole: bool, need: Access) -> Result<(), Denial> {
+        match whole {
+            true => self.check_whole(target.key, need),
+            false => self.check(Place::Remote(target), need),
+        }?;
+        smp_mb(Full);
+        Ok(())
+    }
+}

@@ -1,0 +1,238 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The completion queue.
+
+use super::{
+    store,
+    Ring, //
+};
+use core::mem;
+use kernel::{
+    prelude::*,
+    sync::{
+        new_spinlock_irq,
+        Arc,
+        SpinLockIrq, //
+    },
+};
+use roxe_kernel::{
+    rdma::{
+        Completion,
+        Events,
+        PollBuffer, //
+    },
+    system,
+};
+use roxe_proto::{
+    depth::Shape,
+    number::Qpn, //
+};
+
+/// What the consumer has asked to be told of, in rising order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Armed {
+    No,
+    Solicited,
+    Any,
+}
+
+/// What came of adding a completion.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pushed {
+    /// It is in the queue.
+    Quietly,
+    /// It is in the queue, and the completion handler is due.
+    Notify,
+    /// It is lost, and the queue with it.
+    Overrun,
+    /// It is lost, because the queue overran before.
+    Lost,
+}
+
+enum Entries {
+    User(Ring),
+    /// The completions, and the consumer index.
+    Kernel(KVVec<Completion>, u32),
+}
+
+struct Inner {
+    entries: Entries,
+    capacity: u32,
+    producer: u32,
+    armed: Armed,
+    overrun: bool,
+}
+
+impl Inner {
+    fn len(&self) -> u32 {
+        match &self.entries {
+            Entries::User(ring) => ring.unconsumed_before(self.producer),
+            Entries::Kernel(_, consumer) => self.producer.wrapping_sub(*consumer),
+        }
+    }
+
+    fn append(&mut self, completion: &Completion) -> Option<()> {
+        let index = self.producer;
+        self.producer = index.wrapping_add(1);
+        match &mut self.entries {
+            Entries::User(ring) => {
+                ring.buffer.write(ring.at(index, 0), &encode(completion))?;
+                ring.set_producer(self.producer);
+            }
+            Entries::Kernel(entries, _) => {
+                *entries.get_mut((index & self.capacity) as usize)? = *completion;
+            }
+        }
+        Some(())
+    }
+}
+
+/// Lays a completion out as `struct ib_uverbs_wc`.
+fn encode(completion: &Completion) -> [u64; 6] {
+    const PORT: u8 = 1;
+    /// RoCE has no service level. Hardware's providers put the packet's type in its place, and UCX
+    /// drops every IPv4 datagram that lacks this one.
+    const ROCE_V2_IPV4: u8 = 2;
+
+    let pair = |first: u32, second: u32| {
+        let ([a, b, c, d], [e, f, g, h]) = (first.to_ne_bytes(), second.to_ne_bytes());
+        u64::from_ne_bytes([a, b, c, d, e, f, g, h])
+    };
+    let packet_type = if completion.ipv4 { ROCE_V2_IPV4 } else { 0 };
+    [
+        completion.wr_id.get(),
+        pair(completion.status, completion.opcode),
+        pair(completion.vendor_err, completion.byte_len),
+        pair(u32::from_ne_bytes(completion.extra), completion.qp),
+        pair(completion.source_qp, completion.flags),
+        // The P_Key index, the LID and the path bits are all 0.
+        u64::from_ne_bytes([0, 0, 0, 0, packet_type, 0, PORT, 0]),
+    ]
+}
+
+/// A CQ. Unless they say otherwise, its methods work in any context.
+#[pin_data]
+pub(crate) struct CompletionQueue {
+    pub(crate) events: Arc<Events>,
+    #[pin]
+    inner: SpinLockIrq<Inner>,
+}
+
+impl CompletionQueue {
+    /// Creates a user's queue on `ring`, or else a kernel consumer's. May sleep.
+    pub(crate) fn new(shape: Shape, ring: Option<Ring>, events: Arc<Events>) -> Result<Arc<Self>> {
+        let entries = match ring {
+            Some(ring) => Entries::User(ring),
+            None => Entries::Kernel(store::array(Completion::default(), shape.slots())?, 0),
+        };
+        let inner = Inner {
+            entries,
+            capacity: shape.capacity,
+            producer: 0,
+            armed: Armed::No,
+            overrun: false,
+        };
+        let queue = pin_init!(Self {
+            events,
+            inner <- new_spinlock_irq!(inner, "CompletionQueue::inner"),
+        });
+        Arc::pin_init(queue, GFP_KERNEL_ACCOUNT)
+    }
+
+    /// Adds a completion. `urgent` says that it is solicited, or an error.
+    pub(crate) fn push(&self, completion: &Completion, urgent: bool) -> Pushed {
+        let mut inner = self.inner.lock();
+        if inner.overrun {
+            return Pushed::Lost;
+        }
+        if inner.len() >= inner.capacity || inner.append(completion).is_none() {
+            inner.overrun = true;
+            return Pushed::Overrun;
+        }
+        if inner.armed < if urgent { Armed::Solicited } else { Armed::Any } {
+            return Pushed::Quietly;
+        }
+        inner.armed = Armed::No;
+        Pushed::Notify
+    }
+
+    pub(crate) fn has_overrun(&self) -> bool {
+        self.inner.lock().overrun
+    }
+
+    /// Asks for one notification, and returns whether completions are waiting.
+    pub(crate) fn arm(&self, solicited_only: bool) -> bool {
+        let mut inner = self.inner.lock();
+        inner.armed = inner.armed.max(match solicited_only {
+            true => Armed::Solicited,
+            false => Armed::Any,
+        });
+        inner.len() > 0
+    }
+
+    /// Moves completions to a kernel consumer, and returns whether there were any.
+    pub(crate) fn poll(&self, buffer: &mut PollBuffer<'_>) -> bool {
+        let inner = &mut *self.inner.lock();
+        let Entries::Kernel(entries, consumer) = &mut inner.entries else {
+            return false;
+        };
+        let found = *consumer != inner.producer;
+        while *consumer != inner.producer && buffer.has_room() {
+            if let Some(completion) = entries.get((*consumer & inner.capacity) as usize) {
+                buffer.push(completion);
+            }
+            *consumer = consumer.wrapping_add(1);
+        }
+        found
+    }
+
+    /// Removes a QP's completions from a kernel consumer's queue, since they point at the QP.
+    ///
+    /// A user reads its ring without a lock, so nothing can be removed from that.
+    pub(crate) fn purge(&self, qp: Qpn) {
+        let inner = &mut *self.inner.lock();
+        let Entries::Kernel(entries, consumer) = &mut inner.entries else {
+            return;
+        };
+        let slot = |index: u32| (index & inner.capacity) as usize;
+        let mut kept = *consumer;
+        for offset in 0..inner.producer.wrapping_sub(*consumer) {
+            let entry = entries.get(slot(consumer.wrapping_add(offset))).copied();
+            let other = entry.filter(|completion| completion.qp != qp.get());
+            if let Some((place, completion)) = entries.get_mut(slot(kept)).zip(other) {
+                *place = completion;
+                kept = kept.wrapping_add(1);
+            }
+        }
+        inner.producer = kept;
+    }
+
+    /// Moves a user's completions to a new ring, unless there are more than `most`. The user takes
+    /// none meanwhile, but QPs may add some. May sleep.
+    pub(crate) fn replace_ring(&self, new: Ring, most: u32) -> Result {
+        let first = {
+            let inner = self.inner.lock();
+            inner.producer.wrapping_sub(inner.len())
+        };
+        let mut next = first;
+        loop {
+            let mut inner = self.inner.lock();
+            let Entries::User(old) = &inner.entries else {
+                return Err(EINVAL);
+            };
+            if inner.producer.wrapping_sub(first) > most {
+                return Err(EINVAL);
+            }
+            if old.move_entries(&new, &mut next, inner.producer) {
+                new.set_consumer(first);
+                new.set_producer(inner.producer);
+                inner.capacity = new.shape.capacity;
+                let _old = mem::replace(&mut inner.entries, Entries::User(new));
+                drop(inner);
+                return Ok(());
+            }
+            drop(inner);
+            system::cond_resched();
+        }
+    }
+}

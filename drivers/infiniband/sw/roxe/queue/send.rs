@@ -1,0 +1,423 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The send queue, and the one place where its WQEs are validated.
+
+use super::{
+    store::{
+        self,
+        SlotMut,
+        Store, //
+    },
+    Ring,
+};
+use crate::{
+    device::{
+        Device,
+        Path, //
+    },
+    memory::{
+        Payload,
+        Scope, //
+    },
+};
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{
+            Acquire,
+            Atomic,
+            Release, //
+        },
+        new_spinlock_irq,
+        SpinLockIrq, //
+    },
+};
+use roxe_kernel::rdma::{
+    SendList,
+    SendOperands,
+    SendRequest,
+    Sge,
+    WrId, //
+};
+use roxe_proto::{
+    abi::{
+        self,
+        Buffer,
+        SendSlot, //
+    },
+    depth::Shape,
+    error::Cause,
+    memory::{
+        Access,
+        Grant, //
+    },
+    number::{
+        Key,
+        Qpn, //
+    },
+    request::{
+        Flags,
+        KeyChange,
+        Opcode,
+        Operands,
+        Posted,
+        Request,
+        Sender, //
+    },
+    run::{
+        Atomic as AtomicOp,
+        Service, //
+    },
+};
+
+/// A WQE that has been copied but not validated.
+#[derive(Clone, Copy)]
+struct Draft {
+    wr_id: WrId,
+    posted: Posted,
+    buffer: Result<Buffer, Cause>,
+    /// On UD, where it goes, if its address handle is good.
+    path: Option<Path>,
+}
+
+/// A validated WQE.
+#[derive(Clone, Copy)]
+pub(crate) struct SendWqe {
+    pub(crate) wr_id: WrId,
+    pub(crate) opcode: Opcode,
+    pub(crate) signaled: bool,
+    pub(crate) request: Request,
+    /// On UD, where it goes.
+    pub(crate) path: Option<Path>,
+    buffer: Buffer,
+}
+
+impl Draft {
+    const UNUSED: Self = Self {
+        wr_id: WrId::user(0),
+        posted: Posted {
+            opcode: Opcode(u32::MAX),
+            flags: Flags(0),
+            extra: [0; 4],
+            operands: Operands::None,
+        },
+        buffer: Err(Cause::BadOpcode),
+        path: None,
+    };
+
+    fn validate(&self, sges: &[Sge], sender: &Sender) -> Result<Request, Cause> {
+        let len = match self.buffer? {
+            Buffer::Inline(len) => len.into(),
+            Buffer::Sges(count) => store::total_len(sges.get(..count as usize).unwrap_or_default()),
+        };
+        let request = self.posted.validate(len, sender)?;
+        match sender.service == Service::Ud && self.path.is_none() {
+            true => Err(Cause::BadAddressHandle),
+            false => Ok(request),
+        }
+    }
+
+    fn finish(&self, request: Result<Request, Cause>) -> SendWqe {
+        SendWqe {
+            wr_id: self.wr_id,
+            opcode: self.posted.opcode,
+            signaled: self.posted.flags.has(Flags::SIGNALED),
+            request: request.unwrap_or_else(Request::invalid),
+            path: self.path,
+            buffer: self.buffer.unwrap_or(Buffer::Sges(0)),
+        }
+    }
+}
+
+/// What a kernel consumer has posted.
+#[pin_data]
+struct Staging {
+    /// The producer lock: all that a post takes.
+    #[pin]
+    drafts: SpinLockIrq<Store<Draft>>,
+    producer: Atomic<u32>,
+    consumer: Atomic<u32>,
+}
+
+enum Source {
+    User(Ring),
+    Kernel(Pin<KBox<Staging>>),
+}
+
+/// The side of a send queue that its consumer writes to.
+pub(crate) struct SendQueue {
+    source: Source,
+    pub(crate) shape: Shape,
+}
+
+impl SendQueue {
+    /// Creates a user's queue on `ring`, or else a kernel consumer's.
+    pub(crate) fn new(shape: Shape, ring: Option<Ring>) -> Result<Self> {
+        let staging = try_pin_init!(Staging {
+            drafts <- new_spinlock_irq!(Store::new(shape, Draft::UNUSED)?, "Staging::drafts"),
+            producer: Atomic::new(0),
+            consumer: Atomic::new(0),
+        });
+        let source = match ring {
+            Some(ring) => Source::User(ring),
+            None => Source::Kernel(KBox::pin_init(staging, GFP_KERNEL)?),
+        };
+        Ok(Self { source, shape })
+    }
+
+    pub(crate) fn is_user(&self) -> bool {
+        matches!(self.source, Source::User(_))
+    }
+
+    /// Returns how many requests have been posted from `index` on.
+    pub(crate) fn posted_since(&self, index: u32) -> u32 {
+        match &self.source {
+            Source::User(ring) => ring.produced_since(index),
+            Source::Kernel(staging) => staging.producer.load(Acquire).wrapping_sub(index),
+        }
+    }
+
+    /// Gives the slots before `index` back to the consumer.
+    fn release(&self, index: u32) {
+        match &self.source {
+            Source::User(ring) => ring.set_consumer(index),
+            Source::Kernel(staging) => staging.consumer.store(index, Release),
+        }
+    }
+
+    /// Takes a kernel consumer's requests for QP `number`, in any context.
+    pub(crate) fn post(&self, list: &mut SendList<'_, Device>, number: Qpn) -> Result {
+        let Source::Kernel(staging) = &self.source else {
+            return Err(EINVAL);
+        };
+        let mut drafts = staging.drafts.lock();
+        let mut producer = staging.producer.load(Acquire);
+        let result = list.take_each(|request, sges| {
+            if producer.wrapping_sub(staging.consumer.load(Acquire)) >= self.shape.capacity {
+                return Err(ENOMEM);
+            }
+            stage(
+                drafts.get_mut(producer).ok_or(EINVAL)?,
+                &request,
+                sges,
+                number,
+            )?;
+            producer = producer.wrapping_add(1);
+            Ok(())
+        });
+        staging.producer.store(producer, Release);
+        result
+    }
+
+    /// Copies the request at `index`, with its SGEs or its inline data.
+    fn copy(&self, index: u32, slot: &mut SlotMut<'_, SendWqe>, by: &Fetcher<'_>) -> Option<Draft> {
+        let ring = match &self.source {
+            Source::User(ring) => ring,
+            Source::Kernel(staging) => {
+                let drafts = staging.drafts.lock();
+                let staged = drafts.get(index)?;
+                match staged.head.buffer.ok()? {
+                    Buffer::Sges(count) => {
+                        store::copy(slot.sges, staged.sges.get(..count as usize)?)
+                    }
+                    Buffer::Inline(len) => {
+                        store::copy(slot.inline, staged.inline.get(..len as usize)?)
+                    }
+                }
+                return Some(*staged.head);
+            }
+        };
+
+        let header = SendSlot {
+            request: ring.buffer.read(ring.at(index, 0))?,
+            dma: ring.buffer.read(ring.at(index, SendSlot::DMA_OFFSET))?,
+        };
+        let wqe = header.decode(by.sender.service);
+        let buffer = wqe.buffer.within(&self.shape);
+        match buffer {
+            Ok(Buffer::Sges(count)) => {
+                ring.read_sges(
+                    index,
+                    abi::SEND_HEADER,
+                    slot.sges.get_mut(..count as usize)?,
+                )?;
+            }
+            Ok(Buffer::Inline(len)) => {
+                let data = ring
+                    .buffer
+                    .range(ring.at(index, abi::SEND_HEADER), len as usize)?;
+                data.read(slot.inline.get_mut(..len as usize)?)?;
+            }
+            Err(_) => {}
+        }
+        let path = wqe.destination.and_then(|(number, qp)| {
+            let handle = by.device.handles.get(number, by.scope.bh)?;
+            (handle.domain == by.scope.domain).then(|| handle.path.between(by.sender.number, qp))
+        });
+        Some(Draft {
+            wr_id: WrId::user(wqe.wr_id),
+            posted: wqe.posted,
+            buffer,
+            path,
+        })
+    }
+}
+
+/// Copies a kernel consumer's request into its slot.
+fn stage(
+    slot: SlotMut<'_, Draft>,
+    request: &SendRequest<'_, Device>,
+    sges: &mut dyn ExactSizeIterator<Item = Sge>,
+    number: Qpn,
+) -> Result {
+    let (opcode, flags) = (Opcode(request.opcode), Flags(request.flags));
+    let buffer = if flags.has(Flags::INLINE) && opcode.carries_data() {
+        let mut len = 0usize;
+        for sge in sges {
+            let part = sge.parts().1 as usize;
+            let room = slot.inline.get_mut(len..len.saturating_add(part));
+            let (room, data) = room.zip(sge.kernel_buffer(0, part)).ok_or(EINVAL)?;
+            data.readable().read(room).ok_or(EINVAL)?;
+            len = len.saturating_add(part);
+        }
+        Buffer::Inline(len as u32)
+    } else {
+        Buffer::Sges(store::keep_sges(slot.sges, sges)?)
+    };
+
+    let mut path = None;
+    let operands = match request.operands {
+        SendOperands::None => Operands::None,
+        SendOperands::Remote(addr, key) => Operands::Remote(addr, Key(key)),
+        SendOperands::Atomic(addr, key, compare, swap) => {
+            let atomic = match opcode {
+                Opcode::ATOMIC_FETCH_AND_ADD => AtomicOp::FetchAdd(compare),
+                _ => AtomicOp::CompareSwap { compare, swap },
+            };
+            Operands::Atomic(addr, Key(key), atomic)
+        }
+        SendOperands::Datagram(handle, qp, qkey) => {
+            path = Some(handle.path.between(number, Qpn::new(qp)));
+            Operands::Datagram(qkey)
+        }
+        SendOperands::Register {
+            key,
+            access,
+            iova,
+            len,
+        } => Operands::KeyChange(KeyChange::Register(Grant {
+            key: Key(key),
+            base: iova,
+            len,
+            access: Access(access),
+        })),
+    };
+    *slot.head = Draft {
+        wr_id: request.wr_id,
+        posted: Posted {
+            opcode,
+            flags,
+            extra: request.extra,
+            operands,
+        },
+        buffer: Ok(buffer),
+        path,
+    };
+    Ok(())
+}
+
+/// Who fetches a request.
+pub(crate) struct Fetcher<'a> {
+    pub(crate) device: &'a Device,
+    pub(crate) scope: Scope<'a>,
+    pub(crate) sender: Sender,
+}
+
+/// The validated copies of the requests that the requester works on.
+pub(crate) struct Fetched {
+    wqes: Store<SendWqe>,
+    /// The oldest request not completed.
+    oldest: u32,
+    /// The first request not fetched.
+    next: u32,
+}
+
+impl Fetched {
+    pub(crate) fn new(shape: Shape) -> Result<Self> {
+        Ok(Self {
+            wqes: Store::new(shape, Draft::UNUSED.finish(Err(Cause::BadOpcode)))?,
+            oldest: 0,
+            next: 0,
+        })
+    }
+
+    /// Returns a request that has been fetched and has not completed.
+    pub(crate) fn get(&self, index: u32) -> Option<&SendWqe> {
+        let held = index.wrapping_sub(self.oldest) < self.next.wrapping_sub(self.oldest);
+        self.wqes.head(index).filter(|_| held)
+    }
+
+    /// Returns whether a request waits to be fetched, and there is room for it.
+    pub(crate) fn can_fetch(&self, queue: &SendQueue) -> bool {
+        // A hostile producer index must not make a new request overwrite one that is under way.
+        queue.posted_since(self.next) > 0
+            && self.next.wrapping_sub(self.oldest) < queue.shape.capacity
+    }
+
+    /// Copies and validates the next request, after [`Self::can_fetch`].
+    pub(crate) fn fetch(&mut self, queue: &SendQueue, by: &Fetcher<'_>) -> Option<&mut SendWqe> {
+        let mut slot = self.wqes.get_mut(self.next)?;
+        let draft = queue.copy(self.next, &mut slot, by)?;
+        *slot.head = draft.finish(draft.validate(slot.sges, &by.sender));
+        self.next = self.next.wrapping_add(1);
+        Some(slot.head)
+    }
+
+    /// Returns the SGEs of a request. An inline one has none.
+    pub(crate) fn sges(&self, index: u32) -> &[Sge] {
+        let sges = self
+            .wqes
+            .get(index)
+            .and_then(|slot| match slot.head.buffer {
+                Buffer::Sges(count) => slot.sges.get(..count as usize),
+                Buffer::Inline(_) => None,
+            });
+        sges.unwrap_or_default()
+    }
+
+    /// Returns the data of a request from `offset` on.
+    pub(crate) fn payload<'a>(&'a self, index: u32, offset: u32, scope: Scope<'a>) -> Payload<'a> {
+        let inline = self
+            .wqes
+            .get(index)
+            .and_then(|slot| match slot.head.buffer {
+                Buffer::Inline(len) => slot.inline.get(offset as usize..len as usize),
+                Buffer::Sges(_) => None,
+            });
+        inline.map_or_else(
+            || Payload::Buffer(scope, self.sges(index), offset),
+            Payload::Bytes,
+        )
+    }
+
+    /// Frees the slot of the oldest request, and returns the request.
+    pub(crate) fn complete(&mut self, queue: &SendQueue) -> Option<&SendWqe> {
+        let index = self.oldest;
+        self.oldest = index.wrapping_add(1);
+        queue.release(self.oldest);
+        self.wqes.head(index)
+    }
+
+    /// Forgets every request, fetched or only posted, and returns the index of the next.
+    pub(crate) fn discard(&mut self, queue: &SendQueue) -> u32 {
+        self.next = self.next.wrapping_add(queue.posted_since(self.next));
+        self.oldest = self.next;
+        queue.release(self.next);
+        self.next
+    }
+
+    /// Takes the memory out, so that it can be freed before the last reference to the QP goes.
+    pub(crate) fn take_memory(&mut self) -> impl Sized {
+        self.wqes.take()
+    }
+}

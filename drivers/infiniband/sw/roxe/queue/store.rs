@@ -1,0 +1,105 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Work requests in the kernel's own memory.
+
+use kernel::prelude::*;
+use roxe_kernel::rdma::Sge;
+use roxe_proto::depth::Shape;
+
+/// Room for one `H` per entry of a queue, with its SGEs and its inline data.
+pub(super) struct Store<H> {
+    heads: KVVec<H>,
+    sges: KVVec<Sge>,
+    inline: KVVec<u8>,
+    shape: Shape,
+}
+
+/// One entry of a [`Store`].
+pub(super) struct Slot<H, S, I> {
+    pub(super) head: H,
+    pub(super) sges: S,
+    pub(super) inline: I,
+}
+
+pub(super) type SlotRef<'a, H> = Slot<&'a H, &'a [Sge], &'a [u8]>;
+pub(super) type SlotMut<'a, H> = Slot<&'a mut H, &'a mut [Sge], &'a mut [u8]>;
+
+/// Allocates an array that is charged to the caller's cgroup.
+pub(super) fn array<T: Clone>(value: T, len: usize) -> Result<KVVec<T>> {
+    Ok(KVVec::from_elem(
+        value,
+        len,
+        GFP_KERNEL_ACCOUNT | __GFP_NOWARN,
+    )?)
+}
+
+fn row(slot: usize, width: u32) -> core::ops::Range<usize> {
+    let start = slot.saturating_mul(width as usize);
+    start..start.saturating_add(width as usize)
+}
+
+impl<H: Clone> Store<H> {
+    pub(super) fn new(shape: Shape, unused: H) -> Result<Self> {
+        let slots = shape.slots();
+        Ok(Self {
+            heads: array(unused, slots)?,
+            sges: array(Sge::default(), row(slots, shape.sges).start)?,
+            inline: array(0, row(slots, shape.inline).start)?,
+            shape,
+        })
+    }
+
+    /// Takes the memory out, and leaves a store with no entries.
+    pub(super) fn take(&mut self) -> Self {
+        let empty = Self {
+            heads: KVVec::new(),
+            sges: KVVec::new(),
+            inline: KVVec::new(),
+            shape: self.shape,
+        };
+        core::mem::replace(self, empty)
+    }
+
+    pub(super) fn head(&self, index: u32) -> Option<&H> {
+        self.heads.get((index & self.shape.capacity) as usize)
+    }
+
+    pub(super) fn get(&self, index: u32) -> Option<SlotRef<'_, H>> {
+        let slot = (index & self.shape.capacity) as usize;
+        Some(Slot {
+            head: self.heads.get(slot)?,
+            sges: self.sges.get(row(slot, self.shape.sges))?,
+            inline: self.inline.get(row(slot, self.shape.inline))?,
+        })
+    }
+
+    pub(super) fn get_mut(&mut self, index: u32) -> Option<SlotMut<'_, H>> {
+        let slot = (index & self.shape.capacity) as usize;
+        Some(Slot {
+            head: self.heads.get_mut(slot)?,
+            sges: self.sges.get_mut(row(slot, self.shape.sges))?,
+            inline: self.inline.get_mut(row(slot, self.shape.inline))?,
+        })
+    }
+}
+
+/// Copies a kernel consumer's SGEs, and returns their number. Fails if there are too many.
+pub(super) fn keep_sges(
+    room: &mut [Sge],
+    sges: &mut dyn ExactSizeIterator<Item = Sge>,
+) -> Result<u32> {
+    let room = room.get_mut(..sges.len()).ok_or(EINVAL)?;
+    room.iter_mut().zip(sges).for_each(|(to, from)| *to = from);
+    Ok(room.len() as u32)
+}
+
+/// Copies as many elements as both slices have.
+pub(super) fn copy<T: Copy>(to: &mut [T], from: &[T]) {
+    to.iter_mut().zip(from).for_each(|(to, from)| *to = *from);
+}
+
+/// Returns the length of a buffer.
+pub(super) fn total_len(sges: &[Sge]) -> u64 {
+    let lens = sges.iter().map(|sge| u64::from(sge.parts().1));
+    lens.fold(0, u64::saturating_add)
+}

@@ -1,0 +1,94 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! roxe, a RoCEv2 adapter in software. `Documentation/architecture.rst` gives the overview.
+//!
+//! # Lock order
+//!
+//! 1. The RTNL, and mutexes.
+//! 2. A QP's send lock. No one holds two.
+//! 3. A QP's receive lock. No one holds two.
+//! 4. The gates of keys, which readers may nest in any order. No one closes a gate from inside one.
+//! 5. Any one of: a QP's alarm, the multicast groups, and the IRQ-safe locks of a kernel consumer's
+//!    send queue, a receive queue, a CQ, the GID table and the doorbell FIFO.
+//!
+//! A consumer's handlers run outside all of them.
+
+#![forbid(unsafe_code)]
+#![deny(
+    clippy::arithmetic_side_effects,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic,
+    clippy::todo,
+    clippy::unimplemented,
+    clippy::unreachable,
+    clippy::unwrap_used
+)]
+
+mod device;
+mod doorbell;
+mod engine;
+mod memory;
+mod queue;
+mod stats;
+mod verbs;
+
+use self::device::Device;
+use kernel::{
+    prelude::*,
+    sync::{
+        rcu,
+        Arc, //
+    },
+};
+use roxe_kernel::{
+    debugfs::Dir,
+    net::Registry,
+    rdma::Registration,
+    sync::WorkQueue, //
+};
+
+module! {
+    type: Roxe,
+    name: "roxe",
+    description: "Software RoCEv2 driver",
+    license: "GPL",
+    alias: ["rdma-link-roxe"],
+}
+
+/// What all devices share. It outlives them.
+struct Driver {
+    /// Gives QPs their turns. Storage runs on this, so it must work when memory is short.
+    workers: Arc<WorkQueue>,
+    /// Faults in on-demand pages, which may wait for storage.
+    pagers: Arc<WorkQueue>,
+    network: Pin<KBox<Registry<Device>>>,
+    debugfs: Arc<Dir>,
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.pagers.shut_down();
+        self.workers.shut_down();
+        rcu::rcu_barrier();
+    }
+}
+
+struct Roxe {
+    _registration: Registration<Device>,
+}
+
+impl kernel::Module for Roxe {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        let mut registration = Registration::new(Driver {
+            workers: WorkQueue::new(c"roxe", true)?,
+            pagers: WorkQueue::new(c"roxe_paging", false)?,
+            network: KBox::pin_init(Registry::new(), GFP_KERNEL)?,
+            debugfs: Arc::new(Dir::new(c"roxe", None), GFP_KERNEL)?,
+        })?;
+        registration.serve(c"roxe")?;
+        Ok(Self {
+            _registration: registration,
+        })
+    }
+}

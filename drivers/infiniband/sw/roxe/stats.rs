@@ -1,0 +1,229 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the device tells about itself: counters, the error log, and debugfs.
+
+pub(crate) mod debugfs;
+pub(crate) mod log;
+pub(crate) mod performance;
+
+use crate::device::Device;
+use kernel::{
+    prelude::*,
+    sync::{
+        new_mutex,
+        Arc,
+        Mutex, //
+    },
+};
+use roxe_kernel::{
+    rdma::{
+        self,
+        CounterName,
+        Link, //
+    },
+    sync::{
+        Bh,
+        LocalCounters,
+        PerCpuCounters, //
+    },
+    trace,
+};
+use roxe_proto::{
+    counter::Counter,
+    number::Qpn,
+    run::{
+        Body,
+        Syndrome, //
+    },
+    wire::Packet,
+};
+
+/// The names of the counters, as the core takes them.
+#[expect(clippy::indexing_slicing, reason = "evaluated at build time")]
+pub(crate) const NAMES: [CounterName; Counter::NAMES.len()] = {
+    let mut names = [CounterName::new(c""); Counter::NAMES.len()];
+    let mut index = 0;
+    while index < names.len() {
+        names[index] = CounterName::new(Counter::NAMES[index].0);
+        index += 1;
+    }
+    names
+};
+
+/// Fills in a value for each of [`NAMES`].
+pub(crate) fn fill(values: &mut [u64], value: impl Fn(Counter) -> u64) {
+    for (slot, (_, counter)) in values.iter_mut().zip(Counter::NAMES) {
+        *slot = value(*counter);
+    }
+}
+
+/// One of each counter: the port's, or those of the QPs that are bound to it.
+pub(crate) struct CounterSet(PerCpuCounters<{ Counter::COUNT }>);
+
+impl CounterSet {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        Ok(Arc::new(Self(PerCpuCounters::new()?), GFP_KERNEL)?)
+    }
+
+    /// Adds to a counter, in any context.
+    pub(crate) fn add(&self, counter: Counter, amount: u64) {
+        self.0.add(counter as usize, amount);
+    }
+
+    pub(crate) fn get(&self, counter: Counter) -> u64 {
+        self.0.sum(counter as usize)
+    }
+
+    /// Returns the quick way to count for a QP, or for the port with QP number 0.
+    pub(crate) fn tally<'a>(&'a self, link: &'a Link, qp: Qpn, bh: &'a Bh) -> Tally<'a> {
+        Tally {
+            counters: self.0.local(bh),
+            link,
+            qp,
+        }
+    }
+}
+
+impl rdma::CounterSet<Device> for CounterSet {
+    fn create(device: &Device) -> Result<Arc<Self>> {
+        let set = Self::new()?;
+        device
+            .counters
+            .bound
+            .lock()
+            .live
+            .push(set.clone(), GFP_KERNEL)?;
+        Ok(set)
+    }
+
+    fn retire(&self, device: &Device) {
+        let mut bound = device.counters.bound.lock();
+        bound.live.retain(|set| !core::ptr::eq(&**set, self));
+        for (index, total) in bound.retired.iter_mut().enumerate() {
+            *total = total.wrapping_add(self.0.sum(index));
+        }
+    }
+
+    fn read(&self, values: &mut [u64]) {
+        fill(values, |counter| self.get(counter));
+    }
+}
+
+struct Bound {
+    live: KVec<Arc<CounterSet>>,
+    retired: [u64; Counter::COUNT],
+}
+
+/// All counters of a device.
+#[pin_data]
+pub(crate) struct Counters {
+    pub(crate) port: Arc<CounterSet>,
+    #[pin]
+    bound: Mutex<Bound>,
+}
+
+impl Counters {
+    pub(crate) fn new(port: Arc<CounterSet>) -> impl PinInit<Self> {
+        pin_init!(Self {
+            port,
+            bound <- new_mutex!(Bound { live: KVec::new(), retired: [0; Counter::COUNT] }),
+        })
+    }
+
+    /// Returns a counter with what bound QPs added, for readers whose sums the core does not make.
+    /// May sleep.
+    pub(crate) fn total(&self, counter: Counter) -> u64 {
+        let bound = self.bound.lock();
+        let retired = bound.retired.get(counter as usize).copied().unwrap_or(0);
+        let sets = bound.live.iter().map(|set| set.get(counter));
+        sets.fold(retired, u64::wrapping_add)
+            .wrapping_add(self.port.get(counter))
+    }
+}
+
+/// Counts the events of one turn, and traces those that are drops or resends.
+#[derive(Clone, Copy)]
+pub(crate) struct Tally<'a> {
+    counters: LocalCounters<'a, { Counter::COUNT }>,
+    link: &'a Link,
+    qp: Qpn,
+}
+
+impl Tally<'_> {
+    #[inline(always)]
+    pub(crate) fn add(&self, counter: Counter, amount: u32) {
+        self.counters.add(counter as usize, amount.into());
+        match counter {
+            Counter::RnrNakRetry
+            | Counter::PacketSeqErr
+            | Counter::ImpliedNak
+            | Counter::LocalAckTimeout => trace::resend(self.link, self.qp.get(), || name(counter)),
+            _ if is_drop(counter) => trace::drop(self.link, self.qp.get(), || name(counter)),
+            _ => {}
+        }
+    }
+
+    /// Counts the packets of a run, and their bytes.
+    #[inline]
+    pub(crate) fn traffic(&self, direction: Direction, packet: &Packet) {
+        let sent = (Counter::SentPackets, Counter::SentBytes);
+        let received = (Counter::ReceivedPackets, Counter::ReceivedBytes);
+        let ((packets, bytes), name) = match direction {
+            Direction::Out => (sent, c"tx"),
+            Direction::In => (received, c"rx"),
+            Direction::DirectOut => (sent, c"tx_direct"),
+            Direction::DirectIn => (received, c"rx_direct"),
+        };
+        let run = &packet.run;
+        self.add(packets, run.packets);
+        self.add(bytes, packet.wire_len());
+        let operation = || operation(&run.body);
+        trace::packet(
+            self.link,
+            self.qp.get(),
+            name,
+            operation,
+            run.psn.get(),
+            run.packets,
+            run.len,
+        );
+    }
+}
+
+/// Which way a run goes.
+#[derive(Clone, Copy)]
+pub(crate) enum Direction {
+    Out,
+    In,
+    DirectOut,
+    DirectIn,
+}
+
+fn operation(body: &Body) -> &'static CStr {
+    match body {
+        Body::Send(_) | Body::Datagram { .. } => c"send",
+        Body::Write { .. } => c"write",
+        Body::Read(_) => c"read",
+        Body::Atomic(..) => c"atomic",
+        Body::Flush(..) => c"flush",
+        Body::Reserved(_) => c"reserved",
+        Body::ReadResponse(_) => c"read_response",
+        Body::AtomicAck(..) => c"atomic_ack",
+        Body::Ack(Syndrome::Ack, _) => c"ack",
+        Body::Ack(Syndrome::Rnr(_), _) => c"rnr_nak",
+        Body::Ack(..) => c"nak",
+    }
+}
+
+#[inline(always)]
+fn is_drop(counter: Counter) -> bool {
+    counter == Counter::OutOfBuffer
+        || (Counter::DropIcrc..=Counter::TxDropRefused).contains(&counter)
+}
+
+fn name(counter: Counter) -> &'static CStr {
+    let mut names = Counter::NAMES.iter();
+    names
+        .find(|(_, named)| *named == counter)
+        .map_or(c"", |(name, _)| name)
+}

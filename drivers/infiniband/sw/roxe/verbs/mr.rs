@@ -1,0 +1,145 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Memory regions.
+
+use super::pd::Pd;
+use crate::{
+    device::{
+        Device,
+        Resource,
+        Ticket,
+        MAX_FAST_PAGES, //
+    },
+    memory::{
+        Backing,
+        Keyed, //
+    },
+};
+use kernel::{
+    prelude::*,
+    sync::Arc, //
+};
+use roxe_kernel::{
+    mem::{
+        OnDemand,
+        PageList,
+        Pinned,
+        ScatterList, //
+    },
+    rdma,
+    sync::Entry,
+    system, //
+};
+use roxe_proto::{
+    memory::{
+        Access,
+        Grant, //
+    },
+    number::Key,
+};
+
+/// A key in the device's table: a region's, or a window's.
+pub(crate) struct Mr {
+    key: Key,
+    keyed: Arc<Keyed>,
+    _entry: Entry<Keyed>,
+    _ticket: Option<Ticket>,
+}
+
+impl Mr {
+    /// Gives a new key to what `backing` makes. The key is free unless there is a `grant`.
+    pub(super) fn new(
+        pd: &Pd,
+        resource: Resource,
+        grant: Option<Grant>,
+        backing: impl FnOnce() -> Result<Backing>,
+    ) -> Result<Self> {
+        let ticket = pd.ticket(resource)?;
+        let mut entry = pd.device.keys.reserve()?;
+        let key = Key::new(entry.number(), system::random() as u8);
+        let keyed = Keyed::new(
+            pd.domain,
+            grant.map(|grant| Grant { key, ..grant }),
+            backing()?,
+        )?;
+        entry.fill(keyed.clone())?;
+        Ok(Self {
+            key,
+            keyed,
+            _entry: entry,
+            _ticket: ticket,
+        })
+    }
+
+    fn valid(
+        pd: &Pd,
+        (base, len, access): (u64, u64, Access),
+        backing: impl FnOnce() -> Result<Backing>,
+    ) -> Result<Self> {
+        let key = Key::default();
+        Self::new(
+            pd,
+            Resource::Mr,
+            Some(Grant {
+                key,
+                base,
+                len,
+                access,
+            }),
+            backing,
+        )
+    }
+}
+
+impl rdma::Mr<Device> for Mr {
+    fn register(pd: &Pd, start: u64, len: u64, iova: u64, access: u32) -> Result<Self> {
+        let access = Access(access);
+        let on_demand = access.contains(Access::ON_DEMAND);
+        if on_demand && (start, len) == (0, u64::MAX) {
+            // That asks for implicit on-demand paging.
+            return Err(EOPNOTSUPP);
+        }
+        let base = if access.contains(Access::ZERO_BASED) {
+            0
+        } else {
+            iova
+        };
+        if len == 0 || start.max(base).checked_add(len).is_none() {
+            return Err(EINVAL);
+        }
+        let (link, start, size) = (&pd.device.link, start as usize, len as usize);
+        Self::valid(pd, (base, len, access), || match on_demand {
+            true => OnDemand::new(link, start, size, access.writes()).map(Backing::OnDemand),
+            false => Pinned::new(link, start, size, access.writes()).map(Backing::Pinned),
+        })
+    }
+
+    fn for_kernel(pd: &Pd, access: u32) -> Result<Self> {
+        let access = Access(access);
+        // Such a key would open all of the kernel's memory to the network.
+        if access.intersects(Access::REMOTE) {
+            return Err(EOPNOTSUPP);
+        }
+        Self::valid(pd, (0, u64::MAX, access), || Ok(Backing::Kernel))
+    }
+
+    fn allocate(pd: &Pd, pages: u32) -> Result<Self> {
+        pd.device
+            .check_limit("max_fast_reg_page_list_len", MAX_FAST_PAGES, pages)?;
+        Self::new(pd, Resource::Mr, None, || {
+            PageList::new(pages as usize).map(Backing::Fast)
+        })
+    }
+
+    fn key(&self) -> u32 {
+        self.key.0
+    }
+
+    fn map(&self, list: ScatterList<'_>) -> Result<u32> {
+        self.keyed.map(list)
+    }
+
+    fn deregister(&self) -> Result {
+        self.keyed.close()
+    }
+}

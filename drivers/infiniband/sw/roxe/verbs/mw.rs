@@ -1,0 +1,43 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Memory windows. Work requests bind them.
+
+use super::{
+    mr::Mr,
+    pd::Pd, //
+};
+use crate::{
+    device::{
+        Device,
+        Resource, //
+    },
+    memory::Backing,
+};
+use kernel::prelude::*;
+use roxe_kernel::rdma::{
+    self,
+    Mr as _, //
+};
+
+pub(crate) struct Mw(Mr);
+
+impl rdma::Mw<Device> for Mw {
+    fn create(pd: &Pd, type_2: bool) -> Result<Self> {
+        let binding = None;
+        Mr::new(pd, Resource::Mw, None, || {
+            Ok(Backing::Window { type_2, binding })
+        })
+        .map(Self)
+    }
+
+    fn key(&self) -> u32 {
+        self.0.key()
+    }
+}
+
+impl Drop for Mw {
+    fn drop(&mut self) {
+        // Only bound windows make this fail, and none is bound to a window.
+        let _ = self.0.deregister();
+    }
+}

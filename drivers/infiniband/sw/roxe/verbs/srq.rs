@@ -1,0 +1,129 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Shared receive queues.
+
+use super::{
+    context::{
+        MapInfo,
+        Offer, //
+    },
+    pd::Pd,
+};
+use crate::{
+    device::{
+        Device,
+        Resource,
+        Ticket, //
+    },
+    queue::RecvQueue,
+};
+use kernel::{
+    prelude::*,
+    sync::{
+        new_mutex,
+        Arc,
+        Mutex, //
+    },
+    uaccess::UserSlice,
+};
+use roxe_kernel::rdma::{
+    self,
+    verbs::SrqAttributes,
+    Events,
+    RecvList,
+    UserData, //
+};
+use roxe_proto::{
+    counter::Counter,
+    depth::{
+        Kind,
+        Shape, //
+    },
+};
+
+pub(crate) struct Srq {
+    pub(super) queue: Arc<RecvQueue>,
+    device: Arc<Device>,
+    /// The lock also makes changes take turns.
+    offer: Pin<KBox<Mutex<Option<Offer>>>>,
+    _ticket: Option<Ticket>,
+}
+
+/// The provider's `struct rxe_create_srq_resp`. It has no use for the SRQ's number.
+#[derive(IntoBytes, zerocopy_derive::Immutable)]
+#[repr(C)]
+struct Created(MapInfo, u64);
+
+fn shape(device: &Device, entries: u32, sges: u32) -> Result<Shape> {
+    if entries == 0 {
+        return Err(EINVAL);
+    }
+    Shape::new(Kind::SharedReceive, entries, sges, 0).map_err(|over| device.refuse(over))
+}
+
+impl rdma::Srq<Device> for Srq {
+    fn create(
+        pd: &Pd,
+        attributes: SrqAttributes,
+        events: Arc<Events>,
+        user: Option<UserData<'_, Device>>,
+    ) -> Result<Self> {
+        let shape = shape(&pd.device, attributes.max_wr, attributes.max_sge)?;
+        let ticket = pd.ticket(Resource::Srq)?;
+        let share = |user: UserData<'_, Device>| -> Result<_> {
+            let (ring, offer) = user.context().new_ring(shape)?;
+            user.respond(Created(offer.info(), 0).as_bytes())?;
+            Ok((ring, offer))
+        };
+        let (ring, offer) = user.map(share).transpose()?.unzip();
+        Ok(Self {
+            queue: RecvQueue::new(shape, ring, pd.domain, Some(events))?,
+            device: pd.device.clone(),
+            offer: KBox::pin_init(new_mutex!(offer), GFP_KERNEL_ACCOUNT)?,
+            _ticket: ticket,
+        })
+    }
+
+    fn query(&self) -> SrqAttributes {
+        let shape = self.queue.shape();
+        SrqAttributes {
+            max_wr: shape.capacity,
+            max_sge: shape.sges,
+            srq_limit: self.queue.limit(),
+        }
+    }
+
+    fn modify(
+        &self,
+        max_wr: Option<u32>,
+        limit: Option<u32>,
+        user: Option<UserData<'_, Device>>,
+    ) -> Result {
+        let mut current = self.offer.lock();
+        let old = self.queue.shape();
+        let new = max_wr.map_or(Ok(old), |entries| shape(&self.device, entries, old.sges))?;
+        let armed = limit.unwrap_or_else(|| self.queue.limit());
+        self.device
+            .check_limit("the SRQ's max_wr", new.capacity, armed)?;
+
+        if let Some(entries) = max_wr {
+            let user = user.ok_or(EOPNOTSUPP)?;
+            let (ring, offer) = user.context().new_ring(new)?;
+            // The command has no response. Its request says where to put one.
+            let address = UserPtr::from_addr(user.request().read::<u64>()? as usize);
+            let mut response = UserSlice::new(address, size_of::<MapInfo>()).writer();
+            response.write_slice(offer.info().as_bytes())?;
+            self.queue.replace_ring(ring, entries)?;
+            *current = Some(offer);
+        }
+        if let Some(limit) = limit {
+            self.queue.set_limit(limit);
+        }
+        Ok(())
+    }
+
+    fn post_recv(&self, list: &mut RecvList<'_>) -> Result {
+        self.device.counters.port.add(Counter::RecvDoorbells, 1);
+        self.queue.post(list)
+    }
+}
