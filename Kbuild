@@ -19,7 +19,8 @@ rustflags-y := -L $(obj)
 RUSTFLAGS_rust/bindings/lib.o := $(call roxe-crate,roxe_bindings)
 RUSTFLAGS_rust/lib.o := $(call roxe-crate,roxe_kernel) --extern roxe_bindings
 # The transport says no_std itself, for cargo, and Kbuild says it again.
-RUSTFLAGS_$(roxe-dir)/proto/lib.o := $(call roxe-crate,roxe_proto) -Aunused_attributes
+RUSTFLAGS_$(roxe-dir)/proto/lib.o := $(call roxe-crate,roxe_proto) \
+	-Aunused_attributes -Aclippy::duplicated_attributes
 RUSTFLAGS_$(roxe-dir)/roxe.o := --extern roxe_kernel --extern roxe_proto
 
 roxe-bindings := rust/bindings/generated.rs

@@ -50,10 +50,9 @@ impl Pinned {
             false => 0,
         };
         // SAFETY: The device is valid, and the core checks the user's range.
-        let umem =
-            from_err_ptr(unsafe { bindings::roxe_umem_get(link.as_raw(), addr, len, access) })?;
+        let umem = unsafe { bindings::roxe_umem_get(link.as_raw(), addr, len, access) };
         let mut this = Self {
-            umem,
+            umem: from_err_ptr(umem)?,
             pages: KVVec::new(),
             start: addr % PAGE_SIZE,
             len,

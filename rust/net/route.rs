@@ -64,12 +64,10 @@ impl Route {
         }
 
         let [from, to] = [flow.source, flow.destination].map(|a| (a.to_bits() as u32).to_be());
-        // SAFETY: The namespace is live.
         let through = |oif| {
-            route(
-                unsafe { bindings::roxe_route4(net, oif, from, to, class) },
-                0,
-            )
+            // SAFETY: The namespace is live.
+            let dst = unsafe { bindings::roxe_route4(net, oif, from, to, class) };
+            route(dst, 0)
         };
         // Bound to a netdev, IPv4 would send to another netdev's address over the wire, where the
         // host then refuses its own source address.

@@ -101,7 +101,10 @@ impl File for DeviceFile {
         let device = &self.device;
         match self.subject {
             Subject::LoopbackPackets => self.store_number(text?, |number| match number {
-                0 | 1 => Ok(device.loopback_packets.store(number == 1, Relaxed)),
+                0 | 1 => {
+                    device.loopback_packets.store(number == 1, Relaxed);
+                    Ok(())
+                }
                 _ => Err(0..=1),
             }),
             Subject::Pacing(setting) => self.store_number(text?, |n| device.fifo.set(setting, n)),
