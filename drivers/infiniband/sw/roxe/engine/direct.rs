@@ -86,6 +86,15 @@ impl<'a> Visit<'a> {
         };
 
         let recv = &mut *peer.qp.recv.lock(bh);
+        // A responder with another path MTU would cut the run into packets that were never sent.
+        let single;
+        let (packet, packets) = if recv.mtu == side.mtu {
+            (packet, packets)
+        } else {
+            let run = packet.run.slice(0, 1, side.mtu);
+            single = Packet { run, ..*packet };
+            (&single, 1)
+        };
         let admitted = peer.admits(packet, recv.path.as_ref());
         let mut taken = packets;
         if admitted {

@@ -49,7 +49,7 @@ use roxe_proto::{
 pub(super) struct RecvSide {
     pub(super) responder: Responder<KVec<Reply>>,
     receive: Receive,
-    mtu: Mtu,
+    pub(super) mtu: Mtu,
     /// The way to the peer of a connected QP.
     pub(super) path: Option<Path>,
     /// Whether the last request came as a packet. If not, its sender collects the responses.
