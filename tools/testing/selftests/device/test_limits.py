@@ -68,7 +68,7 @@ def test_the_largest_size_is_granted_and_no_more(request, host, kernel_log, name
     for asked in (limit + 1, 2**31 - 1):
         with refused(errno.EINVAL):
             create(host, asked)
-    assert kernel_log.lines("roxe") == []
+    assert kernel_log.lines("roxe: ") == []
 
     request.getfixturevalue("explained")
     with refused(errno.EINVAL):

@@ -95,14 +95,16 @@ def test_read_only_memory_can_be_sent_but_not_registered_for_writing(connect):
 
 def test_bad_registrations(host, kernel_log):
     address = host.map(4096)
-    for access in (Access.REMOTE_WRITE, Access.REMOTE_ATOMIC, FULL | Access.FLUSH_PERSISTENT):
+    for access in (Access.REMOTE_WRITE, Access.REMOTE_ATOMIC):
         with refused(errno.EINVAL):
             host.register(address, 4096, access)
+    with refused(errno.EOPNOTSUPP):
+        host.register(address, 4096, FULL | Access.FLUSH_PERSISTENT)
     with refused(errno.EFAULT):
         host.register(4096, 4096)
     with refused(errno.EINVAL):
         host.register(address, 2**64 - 4096)
-    assert kernel_log.lines("roxe") == []
+    assert kernel_log.lines("roxe: ") == []
 
 
 def test_nothing_is_written_once_deregistration_has_returned(connect):

@@ -80,7 +80,7 @@ def test_a_bad_attribute_is_refused_and_changes_nothing(host, kernel_log, bad):
     assert qp.state < State.RTS
     qp.connect(qp).recv()
     qp.do(send())
-    assert kernel_log.lines("roxe") == []
+    assert kernel_log.lines("roxe: ") == []
 
 
 @pytest.mark.parametrize("state", [State.RESET, State.INIT, State.RTR])

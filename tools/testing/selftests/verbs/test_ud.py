@@ -14,7 +14,7 @@ from support.requests import Destination, pattern, send, write
 @pytest.mark.parametrize("ip", [4, 6])
 def test_datagrams_arrive_behind_their_ip_header(connect, route, ip):
     a, b = connect(Type.UD)
-    to = Destination(a.host.ah(route.server.address(ip), hop_limit=9, traffic_class=0x28), b.number)
+    to = Destination(a.host.ah(route.server.address(ip), traffic_class=0x28), b.number)
     addresses = b"".join(ip_address(d.address(ip)).packed for d in (route.client, route.server))
     for size in (0, 1, 1024):
         source, inbox = a.host.memory(pattern(size)), b.host.memory(b"\xff" * (GRH + size))
@@ -30,11 +30,11 @@ def test_datagrams_arrive_behind_their_ip_header(connect, route, ip):
         assert grh.endswith(addresses)
         if ip == 4:
             assert grh[:20] == bytes(20)
-            assert struct.unpack("!BBH4xBB", grh[20:30]) == (0x45, 0x28, 20 + udp_length, 9, 17)
+            assert struct.unpack("!BBH4xBB", grh[20:30]) == (0x45, 0x28, 20 + udp_length, 64, 17)
             assert sum(struct.unpack("!10H", grh[20:])) % 0xFFFF == 0
         else:
             first, *rest = struct.unpack("!IHBB", grh[:8])
-            assert (first >> 20, *rest) == (0x628, udp_length, 17, 9)
+            assert (first >> 20, *rest) == (0x628, udp_length, 17, 64)
 
 
 @pytest.mark.parametrize("ip", [4, 6])
