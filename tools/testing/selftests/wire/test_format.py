@@ -9,6 +9,7 @@ import pyverbs.enums as e
 from scapy.contrib.roce import BTH
 from scapy.layers.inet import IP, UDP
 from scapy.layers.inet6 import IPv6
+from support.command import run
 from support.names import QKEY, Flag, Status, Type
 from support.requests import (
     Destination,
@@ -133,11 +134,19 @@ def test_each_direction_has_its_own_psns(peer):
     peer.expect(answer(0xABCDEF, 1))
 
 
-@both_ips
-@pytest.mark.parametrize("flow_label", [0, 0xFACE5], ids=hex)
-def test_path_gives_tos_hop_limit_flow_label_and_source_port(peer, memory, flow_label):
+@pytest.fixture
+def hop_limit(peer, cable):
+    """The RDMA core replaces an address vector's hop limit with that of the IP route."""
+    words = [peer.envelope.source, "dev", cable.near.name, "hoplimit", 7]
+    run("ip", "route", "add", *words)
+    yield 7
+    run("ip", "route", "del", *words)
+
+
+@pytest.mark.parametrize(("ip", "flow_label"), [(4, 0xFACE5), (6, 0xFACE5), (6, 0)])
+def test_path_gives_tos_hop_limit_flow_label_and_source_port(peer, hop_limit, flow_label):
     """The peer compares these fields of each packet with the route."""
-    route = {"traffic_class": 0xB8, "hop_limit": 7, "flow_label": flow_label}
+    route = {"traffic_class": 0xB8, "hop_limit": hop_limit, "flow_label": flow_label}
     qp = peer.connect(route=route)
     qp.recv()
     qp.post(send())

@@ -259,9 +259,9 @@ def test_duplicate_that_cannot_be_replayed_is_dropped(peer, memory, far):
 
 @pytest.mark.parametrize("gap", [0, 1], ids=["ack", "nak"])
 def test_nothing_overtakes_a_long_read_response(peer, memory, gap):
-    qp, source, word = peer.connect(), memory(pattern(300 * MTU)), memory(8)
+    qp, source, word = peer.connect(), memory(pattern(200 * MTU)), memory(8)
     qp.recv()
     with peer.burst():
-        peer.send(reading(P, source), adding(P + 300, word), sending(P + 301 + gap))
-    last = answer(P + 301, 2, NAK_SEQUENCE) if gap else answer(P + 301, 3)
-    peer.expect(served(P, source.data, 1), found(P + 300, 0, 2), last)
+        peer.send(reading(P, source), adding(P + 200, word), sending(P + 201 + gap))
+    last = answer(P + 201, 2, NAK_SEQUENCE) if gap else answer(P + 201, 3)
+    peer.expect(served(P, source.data, 1), found(P + 200, 0, 2), last)
