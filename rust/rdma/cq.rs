@@ -144,6 +144,7 @@ pub(super) unsafe fn data<'a, D: Device>(raw: *mut bindings::ib_cq) -> &'a D::Cq
 pub(super) fn install<D: Device>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_cq = CqObject::<D>::SIZE;
     ops.create_cq = Some(create_cq::<D>);
+    ops.pre_destroy_cq = Some(pre_destroy_cq::<D>);
     ops.destroy_cq = Some(events::destroy::<_, D::Cq>);
     ops.resize_user_cq = Some(resize_user_cq::<D>);
     ops.poll_cq = Some(poll_cq::<D>);
@@ -174,6 +175,18 @@ unsafe extern "C" fn create_cq<D: Device>(
             Ok(cq)
         })
     }
+}
+
+/// The core cancels a CQ's polling before `destroy_cq`. A handler that ran in between would start
+/// it again, on a CQ that is about to be freed.
+///
+/// # Safety
+///
+/// The contract.
+unsafe extern "C" fn pre_destroy_cq<D: Device>(raw: *mut bindings::ib_cq) -> c_int {
+    // SAFETY: By the contract.
+    unsafe { CqObject::<D>::get(raw) }.events.revoke();
+    0
 }
 
 /// # Safety

@@ -104,7 +104,7 @@ impl Events {
     }
 
     /// Waits for a running handler, and lets no other start.
-    fn revoke(&self) {
+    pub(super) fn revoke(&self) {
         *self.target.lock(&Bh::disable()) = None;
     }
 }
@@ -112,7 +112,7 @@ impl Events {
 /// The driver's data for an object that has handlers.
 pub(super) struct WithEvents<T> {
     pub(super) data: T,
-    events: Arc<Events>,
+    pub(super) events: Arc<Events>,
 }
 
 impl<T> WithEvents<T> {
