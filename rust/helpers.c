@@ -209,7 +209,24 @@ void *roxe_sg_virt(struct scatterlist *sg)
 
 void *roxe_hmm_pfn_address(unsigned long pfn)
 {
-	return pfn & HMM_PFN_VALID ? page_address(hmm_pfn_to_page(pfn)) : NULL;
+	return page_address(hmm_pfn_to_page(pfn));
+}
+
+/*
+ * Makes a page that HMM has just faulted in ready for access through the direct map, or returns
+ * false if it is not in that map: unlike pinning, HMM lets secret memory through. No write of ours
+ * goes through the process's page table, so the page must be dirtied here.
+ */
+bool roxe_hmm_pfn_prepare(unsigned long pfn, bool write)
+{
+	u8 byte;
+
+	if (!(pfn & HMM_PFN_VALID) || (write && !(pfn & HMM_PFN_WRITE)) ||
+	    copy_from_kernel_nofault(&byte, roxe_hmm_pfn_address(pfn), sizeof(byte)))
+		return false;
+	if (write)
+		folio_mark_dirty(page_folio(hmm_pfn_to_page(pfn)));
+	return true;
 }
 
 void roxe_odp_lock(struct ib_umem_odp *odp)

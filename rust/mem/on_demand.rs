@@ -52,8 +52,8 @@ type Pages = Gate<KVVec<usize>>;
 ///
 /// - The value owns `odp`, which belongs to the device of `_link` and covers `len` bytes at
 ///   `addr`. Its `private` field points at `pages`, and is accessed under its mutex.
-/// - An address in `pages` is that of the page which the process has mapped there, writably if it
-///   has [`WRITABLE`]. [`invalidate`] clears it before that changes.
+/// - An address in `pages` is that of the page which the process has mapped there, writably and
+///   dirty if it has [`WRITABLE`]. [`invalidate`] clears it before that changes.
 #[pin_data(PinnedDrop)]
 pub struct OnDemand {
     odp: *mut bindings::ib_umem_odp,
@@ -78,14 +78,14 @@ static NOTIFIER: bindings::mmu_interval_notifier_ops = bindings::mmu_interval_no
     ..unsafe { core::mem::zeroed() }
 };
 
-/// Changes the entries `indices`, a batch at a time.
-fn update(pages: &Pages, indices: ops::Range<usize>, mut entry: impl FnMut(usize) -> usize) {
+/// Changes the entries `indices`, a batch at a time. `entry` gets the index and the old entry.
+fn update(pages: &Pages, indices: ops::Range<usize>, mut entry: impl FnMut(usize, usize) -> usize) {
     for first in indices.clone().step_by(BATCH) {
         let batch = first..indices.end.min(first + BATCH);
         pages.change(|pages| {
             let slots = pages.get_mut(batch.clone()).unwrap_or_default();
             for (index, slot) in batch.zip(slots) {
-                *slot = entry(index);
+                *slot = entry(index, *slot);
             }
         });
         system::cond_resched();
@@ -117,7 +117,7 @@ unsafe extern "C" fn invalidate(
         bindings::roxe_odp_lock(odp);
         bindings::roxe_mmu_interval_set_seq(notifier, sequence);
         if let Some(pages) = (*odp).private.cast::<Pages>().as_ref() {
-            update(pages, start / PAGE_SIZE..end.div_ceil(PAGE_SIZE), |_| 0);
+            update(pages, start / PAGE_SIZE..end.div_ceil(PAGE_SIZE), |_, _| 0);
         }
         bindings::roxe_odp_unlock(odp);
     }
@@ -221,19 +221,22 @@ impl OnDemand {
         to_result(unsafe {
             bindings::ib_umem_odp_map_dma_and_lock(self.odp, start, len as u64, access, true)
         })?;
-        update(&self.pages, indices, |index| {
-            // SAFETY: The core's list has an entry for each page, which the fault has just
-            // filled. It left us the mutex, so no invalidation has come since.
-            let (pfn, address) = unsafe {
-                let pfn = *(*self.odp).map.pfn_list.add(index);
-                (pfn, bindings::roxe_hmm_pfn_address(pfn) as usize)
-            };
-            let writable = address != 0 && pfn & bindings::ROXE_HMM_PFN_WRITE != 0;
-            address | usize::from(writable)
-        });
+        // SAFETY: The core's list has an entry for each page, which the fault has just filled.
+        let pfn = |index| unsafe { *(*self.odp).map.pfn_list.add(index) };
+        // SAFETY: The fault left us the mutex, so the pages are still mapped by the process.
+        let prepare = |index| unsafe { bindings::roxe_hmm_pfn_prepare(pfn(index), write) };
+        let usable = indices.clone().all(prepare);
+        if usable {
+            update(&self.pages, indices, |index, old| {
+                // SAFETY: The entry is valid, as `prepare` has found.
+                let address = unsafe { bindings::roxe_hmm_pfn_address(pfn(index)) } as usize;
+                let writable = write || old == address | WRITABLE;
+                address | if writable { WRITABLE } else { 0 }
+            });
+        }
         // SAFETY: The fault left us the mutex.
         unsafe { bindings::roxe_odp_unlock(self.odp) };
-        Ok(())
+        usable.then_some(()).ok_or(EFAULT)
     }
 }
 

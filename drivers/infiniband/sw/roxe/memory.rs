@@ -11,12 +11,14 @@ mod paging;
 mod payload;
 
 pub(crate) use self::{
-    paging::Missing,
+    paging::{
+        Misses,
+        Missing,
+        Pager, //
+    },
     payload::Payload, //
 };
 
-use self::paging::Refused;
-use core::cell::Cell;
 use kernel::{
     prelude::*,
     sync::{
@@ -100,7 +102,6 @@ pub(crate) struct Keyed {
     gate: Gate<State>,
     /// The windows bound to a region. Negative once it is closed.
     windows: Atomic<i32>,
-    refused: Refused,
 }
 
 impl Keyed {
@@ -109,7 +110,6 @@ impl Keyed {
             domain,
             gate <- Gate::new(State { grant, backing }),
             windows: Atomic::new(0),
-            refused: Refused::default(),
         });
         Arc::pin_init(keyed, GFP_KERNEL_ACCOUNT)
     }
@@ -123,7 +123,7 @@ pub(crate) struct Scope<'a> {
     pub(crate) qp: Qpn,
     pub(crate) bh: &'a Bh,
     /// Takes the pages that an access needed in vain.
-    pub(crate) missing: &'a Cell<Option<Missing>>,
+    pub(crate) misses: &'a Misses<'a>,
 }
 
 /// A range to access.

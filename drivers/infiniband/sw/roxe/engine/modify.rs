@@ -152,6 +152,7 @@ impl Qp {
         self.served.store(send.requester.oldest(), Relaxed);
         self.replies_due.store(0, Relaxed);
         self.alarm.cancel(bh);
+        self.pager.forget(bh);
         self.device.watch.remove(self.number);
         self.send_cq.purge(self.number);
         self.recv_cq.purge(self.number);

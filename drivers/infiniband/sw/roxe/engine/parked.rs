@@ -11,6 +11,7 @@ use kernel::prelude::*;
 use roxe_proto::{
     counter::Counter,
     memory::Fault,
+    number::Mtu,
     wire::Packet, //
 };
 
@@ -28,7 +29,8 @@ impl Parked {
     /// Keeps a copy of a packet, or counts it as dropped.
     #[cold]
     pub(super) fn park(&mut self, visit: &Visit<'_>, packet: &Packet, payload: &Payload<'_>) {
-        if self.0.len() >= MAX_PARKED || self.push(packet, payload).is_err() {
+        let room = self.0.len() < MAX_PARKED && packet.run.len <= Mtu::MAX.bytes();
+        if !room || self.push(packet, payload).is_err() {
             visit.tally.add(Counter::DropBacklog, 1);
         }
     }

@@ -14,7 +14,10 @@ use crate::{
         Owner,
         Seat, //
     },
-    memory::Domain,
+    memory::{
+        Domain,
+        Pager, //
+    },
     queue::{
         CompletionQueue,
         RecvQueue,
@@ -128,8 +131,8 @@ pub(crate) struct Qp {
     pub(super) served: Atomic<u32>,
     /// The peer's READs that wait for a worker, as of the last turn.
     pub(super) replies_due: Atomic<u32>,
-    /// Whether pages are being faulted in for the QP.
-    pub(super) paging: Atomic<bool>,
+    #[pin]
+    pub(super) pager: Pager,
     pub(crate) seat: Seat,
     #[pin]
     links: ListLinks,
@@ -170,7 +173,7 @@ impl Qp {
             counters,
             served: Atomic::new(0),
             replies_due: Atomic::new(0),
-            paging: Atomic::new(false),
+            pager <- Pager::new(),
             seat,
             links <- ListLinks::new(),
             tracker <- AtomicTracker::new(),

@@ -182,7 +182,10 @@ impl<'a> Visit<'a> {
         let mut stop = Some(Stop::IDLE);
         if matches!(self.qp.state(), State::Rts | State::Sqd) {
             stop = self.send(side, neighbour).err().flatten();
-            self.wake_at(side.requester.deadline(&mut side.requests.host(self)));
+            // The fault gets the QP its next turn. Until then, a deadline could only spin.
+            if stop != Some(Stop::Page) {
+                self.wake_at(side.requester.deadline(&mut side.requests.host(self)));
+            }
         }
         match self.qp.state() {
             State::Err | State::Sqe => stop = Some(self.flush_sends(side)),

@@ -9,6 +9,7 @@ use super::{
 use crate::{
     memory::{
         Domain,
+        Misses,
         Missing,
         Scope, //
     },
@@ -23,11 +24,8 @@ use crate::{
 };
 use core::cell::Cell;
 use kernel::sync::{
-    atomic::{
-        Full,
-        Release, //
-    },
-    Arc, ArcBorrow,
+    Arc,
+    ArcBorrow, //
 };
 use roxe_kernel::{
     rdma::{
@@ -55,7 +53,7 @@ pub(super) struct Turn<'a> {
     pub(super) bh: &'a Bh,
     bytes: Cell<u32>,
     steps: Cell<u32>,
-    missing: Cell<Option<Missing>>,
+    misses: Misses<'a>,
 }
 
 impl Turn<'_> {
@@ -70,14 +68,14 @@ impl Turn<'_> {
             bh,
             bytes: Cell::new(TURN_BYTES),
             steps: Cell::new(TURN_STEPS),
-            missing: Cell::new(None),
+            misses: Misses::new(&qp.pager),
         };
         let visit = turn.visit(qp);
         let more = work(&visit);
         visit.finish();
         let retry = turn
-            .missing
-            .take()
+            .misses
+            .finish(bh)
             .is_some_and(|missing| !page_in(qp, missing));
         more || retry
     }
@@ -120,10 +118,7 @@ impl Turn<'_> {
 
     /// Returns whether an access has needed a page, so that the QP will get a turn once it is in.
     pub(super) fn awaits_page(&self) -> bool {
-        let missing = self.missing.take();
-        let awaits = missing.is_some();
-        self.missing.set(missing);
-        awaits
+        self.misses.any()
     }
 }
 
@@ -131,18 +126,16 @@ impl Turn<'_> {
 #[cold]
 fn page_in(qp: ArcBorrow<'_, Qp>, missing: Missing) -> bool {
     // The turn after the fault that is under way will ask again.
-    if qp.paging.xchg(true, Full) {
+    if !qp.pager.claim() {
         return true;
     }
     let waiting = Arc::from(qp);
     let spawned = qp.device.pagers.try_spawn(move || {
-        waiting.count(Counter::PageFaults, missing.fault().into());
-        waiting.paging.store(false, Release);
+        waiting.count(Counter::PageFaults, waiting.pager.serve(missing).into());
+        waiting.pager.release();
         waiting.schedule();
     });
-    spawned
-        .inspect_err(|_| qp.paging.store(false, Release))
-        .is_ok()
+    spawned.inspect_err(|_| qp.pager.release()).is_ok()
 }
 
 /// Something that must happen once the QP's locks are dropped, in this order.
@@ -187,7 +180,7 @@ impl<'a> Visit<'a> {
             domain,
             qp: self.qp.number,
             bh: self.turn.bh,
-            missing: &self.turn.missing,
+            misses: &self.turn.misses,
         }
     }
 

@@ -1,67 +1,40 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! On-demand pages that an access needs, and faulting them in.
+//!
+//! An access that finds a page missing ends its turn. A worker faults the page in and gets the QP
+//! another, in which the access comes again. If the fault failed, that one must fail too and not
+//! ask again, so the QP keeps a note of it until then.
 
 use super::{
     Backing,
     Checked,
     Keyed, //
 };
-use kernel::sync::{
-    atomic::{
-        Acquire,
-        Atomic,
-        Relaxed,
-        Release, //
-    },
-    Arc,
+use core::{
+    cell::Cell,
+    ptr, //
 };
-use roxe_kernel::{
-    sync::Bh,
-    system, //
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{
+            Atomic,
+            Full,
+            Release, //
+        },
+        new_spinlock,
+        Arc, //
+    },
+};
+use roxe_kernel::sync::{
+    Bh,
+    SpinLockBh, //
 };
 use roxe_proto::memory::{
     Fault,
     Reason, //
 };
-
-/// The last range of a region that could not be faulted in.
-///
-/// The access that asked for it comes again, and must then fail, not ask again. The process may
-/// map something there later, and no notifier tells of that, so the note expires. Two faults may
-/// mix their fields, which costs at most one more fault.
-pub(super) struct Refused {
-    start: Atomic<usize>,
-    end: Atomic<usize>,
-    until: Atomic<u64>,
-}
-
-impl Default for Refused {
-    fn default() -> Self {
-        Self {
-            start: Atomic::new(0),
-            end: Atomic::new(0),
-            until: Atomic::new(0),
-        }
-    }
-}
-
-impl Refused {
-    const LIFETIME_NS: u64 = 100_000_000;
-
-    fn note(&self, offset: usize, len: usize) {
-        self.start.store(offset, Relaxed);
-        self.end.store(offset.saturating_add(len), Relaxed);
-        let until = system::now().saturating_add(Self::LIFETIME_NS);
-        self.until.store(until, Release);
-    }
-
-    fn covers(&self, offset: usize, len: usize) -> bool {
-        system::now() < self.until.load(Acquire)
-            && self.start.load(Relaxed) <= offset
-            && offset.saturating_add(len) <= self.end.load(Relaxed)
-    }
-}
 
 /// Pages that an access needs and that are not resident.
 pub(crate) struct Missing {
@@ -71,25 +44,15 @@ pub(crate) struct Missing {
     write: bool,
 }
 
-impl Checked<'_> {
-    /// Notes that the range is not resident, and returns what that means for the access.
-    pub(super) fn not_resident(&self, write: bool) -> Fault {
-        if self.region.refused.covers(self.offset, self.len) {
-            return self.deny(Reason::NotMapped);
-        }
-        self.scope.missing.set(Some(Missing {
-            region: self.region.into(),
-            offset: self.offset,
-            len: self.len,
-            write,
-        }));
-        Fault::Later
-    }
-}
-
 impl Missing {
-    /// Faults the pages in, and returns whether that worked. May sleep.
-    pub(crate) fn fault(&self) -> bool {
+    fn covers(&self, access: &Checked<'_>, write: bool) -> bool {
+        ptr::eq(&*self.region, &*access.region)
+            && self.write == write
+            && self.offset <= access.offset
+            && access.offset.saturating_add(access.len) <= self.offset.saturating_add(self.len)
+    }
+
+    fn fault(&self) -> Result {
         let pages = self
             .region
             .gate
@@ -97,12 +60,104 @@ impl Missing {
                 Backing::OnDemand(pages) => Some(pages.clone()),
                 _ => None,
             });
-        let fault =
-            |pages: Arc<_>| super::OnDemand::fault(&pages, self.offset, self.len, self.write);
-        let done = pages.flatten().is_some_and(|pages| fault(pages).is_ok());
-        if !done {
-            self.region.refused.note(self.offset, self.len);
-        }
+        pages
+            .flatten()
+            .ok_or(EFAULT)?
+            .fault(self.offset, self.len, self.write)
+    }
+}
+
+/// The faults of one QP, one at a time.
+#[pin_data]
+pub(crate) struct Pager {
+    busy: Atomic<bool>,
+    /// The last fault, if it failed and no access has failed for it yet.
+    #[pin]
+    refused: SpinLockBh<Option<Missing>>,
+}
+
+impl Pager {
+    pub(crate) fn new() -> impl PinInit<Self> {
+        pin_init!(Self {
+            busy: Atomic::new(false),
+            refused <- SpinLockBh::new(new_spinlock!(None, "Pager::refused")),
+        })
+    }
+
+    /// Claims the pager, unless a fault is under way.
+    pub(crate) fn claim(&self) -> bool {
+        !self.busy.xchg(true, Full)
+    }
+
+    pub(crate) fn release(&self) {
+        self.busy.store(false, Release);
+    }
+
+    /// Faults pages in, and returns whether that worked. May sleep.
+    pub(crate) fn serve(&self, missing: Missing) -> bool {
+        let done = missing.fault().is_ok();
+        *self.refused.lock(&Bh::disable()) = (!done).then_some(missing);
         done
+    }
+
+    pub(crate) fn forget(&self, bh: &Bh) {
+        *self.refused.lock(bh) = None;
+    }
+}
+
+/// What the accesses of one turn have run into.
+pub(crate) struct Misses<'a> {
+    pager: &'a Pager,
+    missing: Cell<Option<Missing>>,
+    /// An access has failed for the pager's note.
+    refused: Cell<bool>,
+}
+
+impl<'a> Misses<'a> {
+    pub(crate) fn new(pager: &'a Pager) -> Self {
+        Self {
+            pager,
+            missing: Cell::new(None),
+            refused: Cell::new(false),
+        }
+    }
+
+    /// Returns whether an access has needed a page.
+    pub(crate) fn any(&self) -> bool {
+        let missing = self.missing.take();
+        let any = missing.is_some();
+        self.missing.set(missing);
+        any
+    }
+
+    /// Ends the turn, and returns the pages to fault in.
+    pub(crate) fn finish(&self, bh: &Bh) -> Option<Missing> {
+        if self.refused.get() {
+            self.pager.forget(bh);
+        }
+        self.missing.take()
+    }
+}
+
+impl Checked<'_> {
+    /// Notes that the range is not resident, and returns what that means for the access.
+    #[cold]
+    pub(super) fn not_resident(&self, write: bool) -> Fault {
+        let misses = self.scope.misses;
+        let refused = misses.pager.refused.lock(self.scope.bh);
+        if refused
+            .as_ref()
+            .is_some_and(|refused| refused.covers(self, write))
+        {
+            misses.refused.set(true);
+            return self.deny(Reason::NotMapped);
+        }
+        misses.missing.set(Some(Missing {
+            region: self.region.into(),
+            offset: self.offset,
+            len: self.len,
+            write,
+        }));
+        Fault::Later
     }
 }
