@@ -9,7 +9,7 @@ from support.requests import pattern, read, write
 from support.verbs import Host, Qp, join
 from wire.packets import NAK_SEQUENCE, PSN_MASK, RNR
 from wire.peer import MTU, P, ack
-from wire.traffic import qdisc, switched
+from wire.traffic import keep_order, qdisc, switched
 
 WIDEST, NARROWEST, ACK_INTERVAL = 256, 16, 64
 
@@ -55,13 +55,15 @@ def test_timeout_resends_only_the_narrowest_window(peer, memory, far):
     assert psns == [*range(40), *range(NARROWEST)]
 
 
-@pytest.mark.parametrize("path", ["wire"])
 @pytest.mark.parametrize("operation", [write, read])
-def test_small_full_queue_causes_no_storm_of_resends(route, operation):
+def test_small_full_queue_causes_no_storm_of_resends(lab, operation):
     """The queue holds 20 packets, and the message has 1024."""
-    data = pattern(1 << 20)
+    route, data = lab.wire(), pattern(1 << 20)
+    # Neither reordering nor a busy machine may cause resends of its own.
+    keep_order(route.client.netdev)
+    keep_order(route.server.netdev)
     with Host(route.client) as client, Host(route.server) as server:
-        qp, _ = join(Qp(client), Qp(server), timeout=16)
+        qp, _ = join(Qp(client), Qp(server), timeout=20)
         sender, receiver = (client, server) if operation is write else (server, client)
         source, sink = sender.memory(data), receiver.memory(len(data))
         with qdisc(sender.device.netdev, "tbf rate 8mbit burst 4k limit 22k"):
@@ -70,7 +72,7 @@ def test_small_full_queue_causes_no_storm_of_resends(route, operation):
             moved = {name: n - before[name] for name, n in sender.device.counters().items()}
         assert sink.data == data
     assert moved["tx_stalls"] > 0, "the queue never filled"
-    assert moved["sent_pkts"] + moved["send_err"] < 1.5 * 1024
+    assert moved["sent_pkts"] + moved["send_err"] < 1.5 * 1024, moved
 
 
 def test_full_queue_further_on_causes_no_storm_of_resends(lab):
