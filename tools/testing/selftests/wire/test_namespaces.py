@@ -128,6 +128,7 @@ def set_mode(mode):
 
 @pytest.fixture
 def exclusive_lab(unplugged, driver):
+    load(driver)
     set_mode("exclusive")
     with Lab(driver) as lab:
         yield lab
