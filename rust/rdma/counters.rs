@@ -21,7 +21,13 @@ use core::{
 };
 use kernel::{
     prelude::*,
-    sync::Arc, //
+    sync::{
+        atomic::{
+            Atomic,
+            Relaxed, //
+        },
+        Arc, //
+    },
 };
 
 /// The name of a counter.
@@ -119,8 +125,14 @@ unsafe extern "C" fn get_hw_stats<D: Device>(
 ///
 /// The contract.
 unsafe extern "C" fn counter_init<D: Device>(counter: *mut bindings::rdma_counter) {
-    // SAFETY: By the contract.
-    unsafe { SetObject::<D>::data_ptr(counter).write(None) };
+    /// The core files a set under the number that the driver gives it, and 0 stands for none.
+    static NUMBERS: Atomic<u32> = Atomic::new(0);
+
+    // SAFETY: By the contract, which leaves the number to the driver.
+    unsafe {
+        (*counter).id = NUMBERS.fetch_add(1, Relaxed) % u32::MAX + 1;
+        SetObject::<D>::data_ptr(counter).write(None);
+    }
 }
 
 /// # Safety
