@@ -3,7 +3,10 @@
 
 Each round takes one figure for every row and driver, the drivers in turn and a
 different one first each round. The table gives the medians, and how many times
-better roxe is than each of the others.
+better roxe is than each of the others. The limit/ rows show what one CPU can do.
+
+The fair/ rows run three victims beside a flood. They have tables of their own, and
+run once whatever --rounds says, with timed runs four times as long.
 """
 
 import argparse
@@ -15,10 +18,11 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+import fairness
 import rig
 from rows import ROWS, Metric, Row
 
-DRIVERS = ("roxe", "rxe", "siw", "tcp")
+DRIVERS = ("roxe", "rxe", "siw", "tcp", "cpu")
 
 # The figures of each row and driver; None stands for a run that failed.
 type Samples = dict[tuple[Row, str], list[float | None]]
@@ -29,33 +33,42 @@ def words(text: str) -> list[str]:
 
 
 def parse_arguments() -> argparse.Namespace:
+    names = [*(row.name for row in ROWS), *fairness.PLACES]
     parser = argparse.ArgumentParser(
         prog="make bench ARGS=",
         description=__doc__,
-        epilog="rows:\n  " + "\n  ".join(row.name for row in ROWS),
+        epilog="rows:\n  " + "\n  ".join(names),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--rows", type=words, help="parts of row names, such as device/,loss")
     parser.add_argument("--drivers", type=words, default=DRIVERS, help=",".join(DRIVERS))
     parser.add_argument("--rounds", type=int, default=3, help="figures for each median (3)")
     parser.add_argument("--seconds", type=int, default=1, help="length of a timed run (1)")
+    parser.add_argument(
+        "--patience",
+        type=int,
+        default=20,
+        help="seconds over time at which a victim is starved (20)",
+    )
+    parser.add_argument("--events", action="store_true", help="victims sleep, and do not poll")
     parser.add_argument("--json", type=Path, help="write every figure here (make bench JSON=FILE)")
     args = parser.parse_args()
 
-    if args.rounds < 1 or args.seconds < 1:
-        parser.error("--rounds and --seconds must be at least 1")
+    if min(args.rounds, args.seconds, args.patience) < 1:
+        parser.error("--rounds, --seconds and --patience must be at least 1")
     for driver in set(args.drivers) - set(DRIVERS):
         parser.error(f"there is no driver {driver!r}; there are {', '.join(DRIVERS)}")
     for part in args.rows or []:
-        if not any(part in row.name for row in ROWS):
+        if not any(part in name for name in names):
             parser.error(f"no row has {part!r} in its name; --help lists them")
-    args.rows = [
-        row
-        for row in ROWS
-        if any(part in row.name for part in args.rows or [""])
-        and set(row.drivers) & set(args.drivers)
-    ]
-    if not args.rows:
+    parts = args.rows or [""]
+
+    def chosen(name: str, drivers: tuple[str, ...]) -> bool:
+        return any(part in name for part in parts) and any(d in args.drivers for d in drivers)
+
+    args.rows = [row for row in ROWS if chosen(row.name, row.drivers)]
+    args.places = [name for name in fairness.PLACES if chosen(name, fairness.DRIVERS)]
+    if not args.rows and not args.places:
         parser.error("none of those drivers takes part in those rows")
     return args
 
@@ -100,7 +113,7 @@ def ratios(row: Row, median: dict[str, float]) -> dict[str, float]:
 
 def print_table(samples: Samples, rows: list[Row]) -> None:
     drivers = [driver for driver in DRIVERS if any((row, driver) in samples for row in rows)]
-    peers = drivers[1:] if "roxe" in drivers else []
+    peers = [d for d in drivers[1:] if d != "cpu"] if "roxe" in drivers else []
 
     def line(name: str, unit: str, cells: list[str]) -> None:
         print(f"{name:<24}{unit:<7}" + "".join(f"{cell:>9}" for cell in cells))
@@ -117,7 +130,7 @@ def print_table(samples: Samples, rows: list[Row]) -> None:
         line(row.name, row.metric.value, cells)
 
 
-def write_json(samples: Samples, args: argparse.Namespace) -> None:
+def write_json(samples: Samples, places: list[fairness.Place], args: argparse.Namespace) -> None:
     rows = {
         row.name: {
             "unit": row.metric.value,
@@ -127,7 +140,8 @@ def write_json(samples: Samples, args: argparse.Namespace) -> None:
         }
         for row in args.rows
     }
-    report = {"kernel": platform.release(), "seconds": args.seconds, "rows": rows}
+    fair = {place.name: place.report() for place in places}
+    report = {"kernel": platform.release(), "seconds": args.seconds, "rows": rows, "fairness": fair}
     args.json.write_text(json.dumps(report, indent=2) + "\n")
 
 
@@ -137,13 +151,17 @@ def main() -> int:
         for driver in rig.MODULES.keys() & args.drivers:
             rig.run("modprobe", rig.MODULES[driver])
         samples = measure(args)
+        places = [fairness.measure(name, args) for name in args.places]
     except rig.RunError as error:
         print(f"bench: {error}", file=sys.stderr)
         return 1
-    print_table(samples, args.rows)
+    if args.rows:
+        print_table(samples, args.rows)
+    for place in places:
+        place.print_tables()
     if args.json:
-        write_json(samples, args)
-    return any(None in figures for figures in samples.values())
+        write_json(samples, places, args)
+    return any(None in figures for figures in samples.values()) or any(p.failed for p in places)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from pathlib import Path
 
 MODULES = {"roxe": "roxe", "rxe": "rdma_rxe", "siw": "siw"}
 TIME_LIMIT = 90
+KIB, MIB = 1 << 10, 1 << 20
 
 # A fresh port for each run, so that none waits for the last one's to close.
 _ports = itertools.count(20000)
@@ -22,7 +23,7 @@ class RunError(Exception):
     """A command failed or did not end."""
 
 
-def _tail(output: str) -> str:
+def tail(output: str) -> str:
     return "\n".join(output.splitlines()[-10:])
 
 
@@ -33,7 +34,7 @@ def run(*command: str) -> str:
     except subprocess.TimeoutExpired:
         raise RunError(f"{' '.join(command)}: still running after {TIME_LIMIT} s") from None
     if result.returncode:
-        raise RunError(f"{' '.join(command)}:\n{_tail(result.stdout + result.stderr)}")
+        raise RunError(f"{' '.join(command)}:\n{tail(result.stdout + result.stderr)}")
     return result.stdout
 
 
@@ -105,17 +106,17 @@ class Link:
             self.server.inside(*server), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         ) as process:
             try:
-                self._await_listener(process, port)
+                self.await_listener(process, port)
                 output = self.client.run(*client)
                 process.wait(TIME_LIMIT)
             except (RunError, subprocess.TimeoutExpired) as error:
                 process.kill()
-                raise RunError(f"{error}\nserver: {_tail(process.communicate()[0])}") from None
+                raise RunError(f"{error}\nserver: {tail(process.communicate()[0])}") from None
             if process.returncode:
-                raise RunError(f"{' '.join(server)}:\n{_tail(process.communicate()[0])}")
+                raise RunError(f"{' '.join(server)}:\n{tail(process.communicate()[0])}")
         return output
 
-    def _await_listener(self, server: subprocess.Popen[str], port: int) -> None:
+    def await_listener(self, server: subprocess.Popen[str], port: int) -> None:
         """Wait for a listener on the port, be it a TCP socket or an rdma_cm id."""
         deadline = time.monotonic() + TIME_LIMIT
         while server.poll() is None and time.monotonic() < deadline:
@@ -169,4 +170,29 @@ def veth(mtu: int, loss_percent: int = 0) -> Iterator[Link]:
                 # netem would count a batch of segments as one packet.
                 end.run("ip", "link", "set", end.netdev, "gso_max_segs", "1")
                 end.run(*f"tc qdisc add dev {end.netdev} root netem loss {loss_percent}%".split())
+        yield link
+
+
+@contextmanager
+def veth_in_one_namespace(mtu: int) -> Iterator[Link]:
+    """A veth pair in the first namespace, the only one in which NVMe-oF works.
+
+    Packets for a local address would cross lo, so rules ahead of the local table send them out.
+    """
+    link = Link(End("near", "203.0.113.1"), End("far", "203.0.113.2"))
+    with ExitStack() as stack:
+
+        def rule(do: str, undo: str, words: str) -> None:
+            run("ip", "rule", do, *words.split())
+            stack.callback(run, "ip", "rule", undo, *words.split())
+
+        run(*"ip link add near type veth peer name far".split())
+        stack.callback(run, *"ip link del near".split())
+        rule("add", "del", "pref 2 lookup local")
+        rule("del", "add", "pref 0 lookup local")
+        for table, (end, peer) in enumerate(itertools.permutations(link.ends), 100):
+            end.bring_up(mtu)
+            Path("/proc/sys/net/ipv4/conf", end.netdev, "accept_local").write_text("1")
+            run(*f"ip route add {peer.address} dev {end.netdev} table {table}".split())
+            rule("add", "del", f"pref 1 iif lo from {end.address} to {peer.address} lookup {table}")
         yield link

@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum
 
+import limits
 import rig
+from rig import KIB, MIB
 
-KIB, MIB = 1 << 10, 1 << 20
 SIZES = {64: "64", 64 * KIB: "64k", MIB: "1m"}
 LATENCY_ITERATIONS = 300
 
@@ -86,6 +87,25 @@ class Row:
         return float(match[1]) / unit
 
 
+class Limit(Row):
+    """A row that shows what the machine allows, whatever the driver does."""
+
+    @property
+    def name(self) -> str:
+        return f"limit/{self.verb}"
+
+    @property
+    def drivers(self) -> tuple[str, ...]:
+        return ("roxe", "rxe") if self.verb == "doorbell" else ("cpu",)
+
+    def measure(self, link: rig.Link, driver: str, seconds: int) -> float:
+        if driver == "cpu":
+            rate = limits.copy_rate if self.verb == "copy" else limits.crc_rate
+            return rate(self.size, seconds)
+        with link.devices(driver):
+            return limits.doorbell_time(link.client, seconds)
+
+
 def perftest_column(output: str, metric: Metric) -> float:
     """Return the median latency, the message rate or the mean bandwidth from perftest's table."""
     match = re.search(r"^ *#bytes.*\n(?:.*\n)*? *(\d+\s+\d+\s+[\d.].*)", output, re.MULTILINE)
@@ -102,7 +122,8 @@ def _small(topology: Topology) -> list[Row]:
 
 def _rows() -> list[Row]:
     device = Topology("device", ("roxe", "rxe", "siw"), 9000, wire=False)
-    rows = _small(device)
+    rows: list[Row] = [Limit(device, work, Metric.BW, MIB) for work in ("copy", "crc")]
+    rows += [Limit(device, "doorbell", Metric.LAT, 0), *_small(device)]
     for size in (64 * KIB, MIB):
         rows += [Row(device, verb, Metric.BW, size) for verb in ("write", "read", "send")]
     for mtu in (9000, 1500):

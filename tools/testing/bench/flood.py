@@ -1,0 +1,186 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Programs that run beside each other, and the flood among them.
+
+A flood on rxe keeps over a hundred kernel threads busy, so that merely starting a program takes
+many seconds. The benchmark therefore runs at a high priority, which programs inherit. Each
+drops to the ordinary one when it has set up, before it sends anything.
+"""
+
+import os
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from select import select
+
+import rig
+
+FLOOD = ("ib_write_bw", "-q", "64", "-s", str(rig.MIB))
+# fio can lower its priority by 19 at most.
+URGENT = -19
+SAMPLE_SECONDS = 0.05
+PATH_MTU = 4096
+
+
+@contextmanager
+def urgently() -> Iterator[None]:
+    """Run at a high priority, and have new programs scheduled apart from each other."""
+    grouping = Path("/proc/sys/kernel/sched_autogroup_enabled")
+    own_group = Path("/proc/self/autogroup")
+    with ExitStack() as undo:
+        # This process stays in its session's group, which has a priority of its own.
+        undo.callback(own_group.write_text, own_group.read_text().split()[-1])
+        own_group.write_text(str(URGENT))
+        undo.callback(grouping.write_text, grouping.read_text())
+        grouping.write_text("0")
+        undo.callback(os.setpriority, os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, 0))
+        os.setpriority(os.PRIO_PROCESS, 0, URGENT)
+        yield
+
+
+class Program:
+    """A program in the background, whose output is collected as it comes."""
+
+    def __init__(self, *command: str) -> None:
+        self.name, self.output = " ".join(command), ""
+        self.process = subprocess.Popen(
+            ["stdbuf", "-oL", *command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    def read(self, seconds: float) -> bool:
+        """Wait that long at most for more output, and return whether there can be any more."""
+        assert self.process.stdout
+        pipe = self.process.stdout.fileno()
+        if not select([pipe], [], [], seconds)[0]:
+            return True
+        text = os.read(pipe, rig.MIB).decode(errors="replace")
+        self.output += text
+        return bool(text)
+
+    def error(self, what: str) -> rig.RunError:
+        self.read(0)
+        return rig.RunError(f"{self.name} {what}:\n{rig.tail(self.output)}")
+
+    def await_text(self, text: str) -> None:
+        deadline = time.monotonic() + rig.TIME_LIMIT
+        while text not in self.output:
+            if not self.read(1) or time.monotonic() > deadline:
+                raise self.error("did not start")
+
+    def stop(self) -> None:
+        """End the program. One that is stuck in the kernel is left to end when it can."""
+        with suppress(ProcessLookupError):
+            os.setpriority(os.PRIO_PROCESS, self.process.pid, URGENT)
+        self.process.kill()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(5)
+
+
+@contextmanager
+def perftest(link: rig.Link, *command: str) -> Iterator[Program]:
+    """Start a server and its client, and give the client as it is about to send."""
+    port = rig.next_port()
+    with ExitStack() as stack:
+
+        def start(end: rig.End, *peer: str) -> Program:
+            where = ("-d", end.device, "-x", end.gid_index(), "-p", str(port))
+            program = Program(*command, "-F", *where, *peer)
+            stack.callback(program.stop)
+            return program
+
+        server = start(link.server)
+        link.await_listener(server.process, port)
+        client = start(link.client, link.server.address)
+        client.await_text("remote address")
+        for program in (server, client):
+            with suppress(ProcessLookupError):
+                os.setpriority(os.PRIO_PROCESS, program.process.pid, 0)
+        yield client
+
+
+@dataclass
+class Watch:
+    """What the devices did over some stretches of time."""
+
+    seconds: float = 0
+    received: int = 0
+    occupancy: list[int] = field(default_factory=list)
+
+    @property
+    def throughput(self) -> float:
+        return self.received / self.seconds / rig.MIB
+
+
+class Meter:
+    """Reads the counters of a link's devices, cheaply enough to do so while measuring."""
+
+    def __init__(self, link: rig.Link) -> None:
+        self._ports = [
+            f"/sys/class/infiniband/{end.device}/ports/1/hw_counters" for end in link.ends
+        ]
+        for port in self._ports:
+            Path(port, "lifespan").write_text("0")
+        self._has_fifo = Path(self._ports[0], "db_fifo_register").exists()
+
+    def _sum(self, counter: str) -> int:
+        total = 0
+        for port in self._ports:
+            file = os.open(f"{port}/{counter}", os.O_RDONLY)
+            total += int(os.read(file, 32))
+            os.close(file)
+        return total
+
+    def received(self) -> int:
+        """Return the bytes received so far, less the packets that are counted as of no use."""
+        wasted = self._sum("duplicate_request")
+        if self._has_fifo:
+            wasted += self._sum("rx_drop_out_of_sequence")
+        return self._sum("rcvd_bytes") - wasted * PATH_MTU
+
+    def follow(self, program: Program, seconds: float, watch: Watch) -> bool:
+        """Watch the devices for that long or until the program ends; return whether it did."""
+        start, before, running = time.monotonic(), self.received(), True
+        sample_at = start
+        while running and (now := time.monotonic()) < start + seconds:
+            if now >= sample_at:
+                sample_at = now + SAMPLE_SECONDS
+                if self._has_fifo:
+                    watch.occupancy.append(self._sum("db_fifo_register"))
+            running = program.read(sample_at - now)
+        watch.received += self.received() - before
+        watch.seconds += time.monotonic() - start
+        return not running
+
+
+@dataclass(frozen=True)
+class Flood:
+    program: Program
+    meter: Meter
+
+    def watch(self, seconds: float) -> Watch:
+        watch = Watch()
+        if self.meter.follow(self.program, seconds, watch):
+            raise self.program.error("ended early")
+        return watch
+
+    def check(self) -> None:
+        """Require that the flood still runs. perftest ends at its first failed request."""
+        if self.program.process.poll() is not None:
+            raise self.program.error("ended early")
+
+
+@contextmanager
+def flood(link: rig.Link) -> Iterator[Flood]:
+    """Run the flood, which has moved 16 MiB by the time that the block is entered."""
+    meter = Meter(link)
+    goal = meter.received() + 16 * rig.MIB
+    with perftest(link, *FLOOD, "-D", "3600") as client:
+        running = Flood(client, meter)
+        deadline = time.monotonic() + rig.TIME_LIMIT
+        while meter.received() < goal:
+            if time.monotonic() > deadline:
+                raise client.error("moves no data")
+            running.watch(0.2)
+        yield running
