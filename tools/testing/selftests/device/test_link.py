@@ -94,7 +94,7 @@ def test_removal_with_programs_running(alone, lab, path, removal):
             }[removal]
         )
         wait_gone(device)
-        assert "DEVICE_FATAL" in watcher.wait(check=False)
+        watcher.wait_for(lambda watcher: "DEVICE_FATAL" in watcher.output)
         client.wait(check=False)
         unload("roxe")
     assert not port_is_bound()

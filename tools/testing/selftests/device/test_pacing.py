@@ -70,11 +70,12 @@ def test_requests_that_wait_for_a_peer_are_no_backlog(host):
     deltas = Deltas(host.device)
     stuck = Qp(host, depth=1023).connect(Qp(host), timeout=0)
     stuck.post(*[send()] * 1000)
-    wait_until(lambda: host.device.counter("db_fifo_register") == 0, "an empty FIFO")
+    wait_calm(host.device, deltas)
+
+    waiting = Deltas(host.device)
     with host.device.setting("pacing/idle_probability", 0xFFFF):
         stuck.post(send())
-    assert deltas["pacing_pauses"] == 0
-    wait_until(lambda: setting(host.device, "probability") < 0xFFFF, "calm")
+    waiting.expect(total_send_wrs=1, **dict.fromkeys(EPISODE + PAUSES, 0))
 
 
 @pytest.mark.parametrize("enabled", [1, 0])

@@ -13,7 +13,7 @@ from support.wait import wait_until
 
 @pytest.fixture
 def logged(kernel_log):
-    """Repeats a failure until the rate limit lets its lines through; returns its result and them."""
+    """Repeats a failure until the rate limit lets it be logged; returns its result and lines."""
 
     def logged(provoke, count=1):
         def attempt():

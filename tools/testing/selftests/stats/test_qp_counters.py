@@ -102,7 +102,8 @@ def test_automatic_sets_by_pid(device, auto):
 
 def test_a_link_goes_with_sets_bound(lab):
     route = lab.same_host()
-    statistic("bind", route.client, "lqpn", 1)
-    assert sets(route.client)[0]["lqpn"] == [1]
-    run("rdma", "link", "del", route.client.name)
+    statistic("set", route.client, "auto", "pid", "on")
+    with endless_pingpong(route, "-e"):
+        assert len(sets(route.client)) == 2
+        run("rdma", "link", "del", route.client.name)
     assert not route.client.exists()

@@ -238,4 +238,5 @@ def test_a_ring_outlives_its_qp_and_cannot_be_mapped_from_elsewhere(client, serv
         a.close()
         again[:] = pattern(size)
         Qp(client)
-        assert again[:] == pattern(size)
+        kept, written = again[:], pattern(size)
+    assert [at for at in range(size) if kept[at] != written[at]] == []
