@@ -44,7 +44,7 @@ def test_a_bound_set_counts_its_own_qps_and_the_port_counts_all(device, host):
         0,
     )
 
-    statistic("bind", device, "cntn", bound["cntn"], "lqpn", b.number)
+    statistic("bind", device, "lqpn", b.number, "cntn", bound["cntn"])
     a.do(request)
     statistic("unbind", device, "cntn", bound["cntn"], "lqpn", a.number)
     a.do(request)
