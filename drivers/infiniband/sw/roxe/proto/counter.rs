@@ -88,7 +88,7 @@ counters! {
     SentPackets = c"sent_pkts",
     /// Bytes of those packets, from the IP header to the ICRC.
     SentBytes = c"sent_bytes",
-    /// Packets received with a good ICRC, or delivered on the same-host path.
+    /// Packets received with good headers and ICRC, or delivered on the same-host path.
     ReceivedPackets = c"rcvd_pkts",
     /// Bytes of those packets, from the IP header to the ICRC.
     ReceivedBytes = c"rcvd_bytes",

@@ -17,6 +17,7 @@ use kernel::{
 };
 use roxe_kernel::{
     rdma::{
+        verbs::IB_WC_WITH_INVALIDATE,
         Completion,
         Events,
         PollBuffer, //
@@ -93,10 +94,16 @@ fn encode(completion: &Completion) -> [u64; 6] {
     /// RoCE has no service level. Hardware's providers put the packet's type in its place, and UCX
     /// drops every IPv4 datagram that lacks this one.
     const ROCE_V2_IPV4: u8 = 2;
+    /// The provider passes the flags on as they are, and libibverbs has this one at another bit.
+    const IBV_WC_WITH_INV: u32 = 1 << 3;
 
     let pair = |first: u32, second: u32| {
         let ([a, b, c, d], [e, f, g, h]) = (first.to_ne_bytes(), second.to_ne_bytes());
         u64::from_ne_bytes([a, b, c, d, e, f, g, h])
+    };
+    let flags = match completion.flags & IB_WC_WITH_INVALIDATE {
+        0 => completion.flags,
+        _ => completion.flags & !IB_WC_WITH_INVALIDATE | IBV_WC_WITH_INV,
     };
     let packet_type = if completion.ipv4 { ROCE_V2_IPV4 } else { 0 };
     [
@@ -104,7 +111,7 @@ fn encode(completion: &Completion) -> [u64; 6] {
         pair(completion.status, completion.opcode),
         pair(completion.vendor_err, completion.byte_len),
         pair(u32::from_ne_bytes(completion.extra), completion.qp),
-        pair(completion.source_qp, completion.flags),
+        pair(completion.source_qp, flags),
         // The P_Key index, the LID and the path bits are all 0.
         u64::from_ne_bytes([0, 0, 0, 0, packet_type, 0, PORT, 0]),
     ]
