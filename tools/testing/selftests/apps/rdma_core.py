@@ -109,6 +109,10 @@ def reasons_table(runs: dict[str, list[Case]]) -> str:
     return table(["Reason for a skip, or case that fails", *runs], rows)
 
 
+def tables(runs: dict[str, list[Case]], files: Sequence[str]) -> str:
+    return f"{totals_table(runs, files)}\n\n{reasons_table(runs)}"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", help="as in test_cq; all vendor-neutral ones if none")
@@ -121,7 +125,7 @@ def main() -> int:
 
     drivers = [args.driver] if args.driver else ["rxe", "roxe"]
     runs = {driver: run_on(driver, files) for driver in drivers}
-    print(totals_table(runs, files), reasons_table(runs), sep="\n\n")
+    print(tables(runs, files))
     problems = shortfalls(runs["roxe"], runs.get("rxe", [])) if "roxe" in runs else []
     for problem in problems:
         print(problem, file=sys.stderr)

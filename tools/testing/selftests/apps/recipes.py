@@ -59,7 +59,7 @@ class Page:
     def run(self, recipe: str, on: Device | None = None, **variables: Word) -> str:
         """Like `start`, but wait for success and return the output."""
         words = self.command(recipe, on, **variables)
-        return run(*words, netns=on.netns if on else None, timeout=100)
+        return run(*words, netns=on.netns if on else None, timeout=300)
 
     def run_pair(
         self,

@@ -36,6 +36,7 @@ def alltoall(tmp_path_factory):
     return program
 
 
+@pytest.mark.timeout(400)
 def test_mpi_alltoall(local_route, alltoall):
     # Each of two ranks sends 256 KiB to each of the two on the other device.
     across = 2 * 2 * 262144

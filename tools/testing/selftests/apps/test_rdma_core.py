@@ -4,7 +4,7 @@
 from collections import Counter
 
 import pytest
-from apps.rdma_core import neutral_files, run_on, run_suite, shortfalls
+from apps.rdma_core import neutral_files, run_on, run_suite, shortfalls, tables
 
 # The passes that each file must reach, so that no case turns into a skip unseen. They are rxe's
 # with rdma-core 56.1, and one more for test_resize_cq, which rxe fails.
@@ -32,6 +32,7 @@ FLOOR = Counter(
 def test_suite(route):
     deltas = route.deltas()
     cases = run_suite(route.client, neutral_files())
+    print(tables({route.client.driver: cases}, neutral_files()))
 
     problems = shortfalls(cases)
     assert not problems, "\n".join(problems)
