@@ -81,8 +81,8 @@ def machine(args: argparse.Namespace) -> list[str]:
     if args.kvm:
         cpu = ["-accel", "kvm", "-cpu", "host"]
     else:
-        # `rep movsb` is slow under emulation.
-        cpu = ["-accel", "tcg,thread=multi", "-cpu", "max,-erms,-fsrm"]
+        # `rep movsb` and a fifth level of page tables are slow under emulation.
+        cpu = ["-accel", "tcg,thread=multi", "-cpu", "max,-erms,-fsrm,-la57"]
     command = [
         *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot", *cpu),
         *("-machine", "q35,sata=off,smbus=off,i8042=off", "-smp", args.cpus, "-m", args.memory),
