@@ -6,6 +6,7 @@ use crate::{frame, memory::BASE, prelude::*};
 use roxe_proto::{
     abi::{self, Buffer, SendSlot},
     depth::{Kind, Shape},
+    faults,
     number::MAX_MESSAGE,
     request::{Opcode, Sender},
 };
@@ -308,5 +309,26 @@ pub fn wqe(data: &[u8]) {
             Ok((packet, &[][..]))
         );
         assert!(sender.service != Service::Ud || request.psns(sender.port_mtu) == 1);
+    }
+}
+
+/// Parses fault rules. Each prints as itself, and each mistake as one short line of ASCII.
+pub fn rules(data: &[u8]) {
+    for line in faults::parse(data, 0) {
+        match line {
+            Ok(faults::Line::Clear) => {}
+            Ok(faults::Line::Rule(rule)) => {
+                let listed = faults::Entry::from(rule).to_string();
+                let again: Vec<_> = faults::parse(listed.as_bytes(), 0).collect();
+                assert_eq!(again, [line], "{listed}");
+            }
+            Err(mistake) => {
+                let message = mistake.to_string();
+                assert!(message.len() < 300, "{message}");
+                assert!(message.bytes().all(|byte| (b' '..=b'~').contains(&byte)));
+                let mut places = data.windows(mistake.word.len().max(1));
+                assert!(mistake.word.is_empty() || places.any(|word| word == mistake.word));
+            }
+        }
     }
 }

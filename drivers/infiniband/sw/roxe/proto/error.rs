@@ -123,6 +123,11 @@ impl Cause {
         }
     }
 
+    /// Returns whether a fault rule asked for the failure.
+    pub const fn is_injected(self) -> bool {
+        matches!(self, Self::Injected(_))
+    }
+
     /// Returns the completion status.
     pub const fn status(self) -> Status {
         self.describe().0

@@ -26,6 +26,7 @@ pub mod abi;
 pub mod counter;
 pub mod depth;
 pub mod error;
+pub mod faults;
 pub mod memory;
 pub mod number;
 pub mod pacing;

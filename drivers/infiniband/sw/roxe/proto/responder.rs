@@ -204,6 +204,11 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
         self.replies.resize(storage)
     }
 
+    /// Returns the timer code of its RNR NAKs.
+    pub fn rnr_timer(&self) -> u8 {
+        self.config.min_rnr_timer
+    }
+
     /// Returns the PSN expected next.
     pub fn expected(&self) -> Psn {
         self.expected

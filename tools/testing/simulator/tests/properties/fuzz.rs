@@ -2,7 +2,7 @@
 
 //! A brief run of each fuzz entry point.
 
-use crate::{for_seeds, wire::any_frame, wqe::any_slot};
+use crate::{faults::any_rule, for_seeds, wire::any_frame, wqe::any_slot};
 use roxe_proto::request::Opcode;
 use roxe_simulator::{fuzz, rng::Rng};
 
@@ -50,5 +50,14 @@ fn wqe_validation() {
         let mut bytes = [&rng.bytes(1)[..], &slot.request, &slot.dma].concat();
         bytes.extend(sges);
         fuzz::wqe(&mutate(rng, bytes));
+    });
+}
+
+#[test]
+fn rule_parser() {
+    for_seeds(30_000, |rng| {
+        let text = any_rule(rng).join(" ").into_bytes();
+        fuzz::rules(&mutate(rng, text));
+        fuzz::rules(&noise(rng));
     });
 }

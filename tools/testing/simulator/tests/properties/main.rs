@@ -3,6 +3,7 @@
 //! Properties that hold for any input, tried on seeded random ones.
 
 mod depth;
+mod faults;
 mod fuzz;
 mod numbers;
 mod pacing;

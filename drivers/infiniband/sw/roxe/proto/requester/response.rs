@@ -165,6 +165,13 @@ impl Requester {
         }))
     }
 
+    /// Acts as if the oldest request had drawn an RNR NAK. Nothing may be outstanding.
+    pub fn inject_rnr(&mut self, host: &mut impl Host, timer: u8) {
+        if let Err(Refusal::Fatal(cause)) = self.wait_for_receiver(host, timer) {
+            self.fail(host, cause);
+        }
+    }
+
     fn wait_for_receiver(&mut self, host: &mut impl Host, timer: u8) -> Result<(), Refusal> {
         host.count(Counter::ReceivedRnr, 1);
         if self.config.rnr_retry != RNR_FOREVER {

@@ -4,7 +4,10 @@
 
 use crate::{
     counter::Counter,
-    error::Cause,
+    error::{
+        Cause,
+        Status, //
+    },
     memory::Denial,
     run::Syndrome, //
 };
@@ -62,7 +65,15 @@ impl Violation {
             | Self::Qkey
             | Self::BufferTooSmall => Some(Syndrome::InvalidRequest),
             Self::RemoteKey(_) | Self::RemoteKeyWithReceive(_) => Some(Syndrome::RemoteAccess),
-            Self::BadReceive(_) => Some(Syndrome::RemoteOperation),
+            // A fault rule's status draws the NAK that goes with it on hardware.
+            Self::BadReceive(cause) => match cause.status() {
+                Status::LocalLength | Status::RemoteInvalidRequest if cause.is_injected() => {
+                    Some(Syndrome::InvalidRequest)
+                }
+                Status::LocalAccess => Some(Syndrome::RemoteAccess),
+                Status::Flushed | Status::Bind => None,
+                _ => Some(Syndrome::RemoteOperation),
+            },
             Self::Invalidate(_) => None,
         }
     }

@@ -1,0 +1,297 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Text becomes rules.
+
+use super::{
+    names::{
+        Names,
+        CHANCE_UNITS,
+        ERRNOS,
+        OPS,
+        PLAIN_ACTIONS,
+        STATUSES,
+        TIME_UNITS, //
+    },
+    words::{
+        number,
+        without,
+        Words, //
+    },
+    Action,
+    Comm,
+    Op,
+    Rule,
+    CERTAIN,
+    MAX_DELAY,
+    MAX_LINE,
+    MAX_RULES, //
+};
+use crate::number::Qpn;
+use core::{
+    fmt,
+    ops::RangeInclusive, //
+};
+
+/// A line that says something.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Line {
+    /// Add this rule.
+    Rule(Rule),
+    /// Remove all rules so far.
+    Clear,
+}
+
+/// What is wrong with a word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Problem {
+    /// It is not in the vocabulary.
+    Unknown,
+    /// Its value is missing or bad. It takes what this says.
+    Takes(&'static str),
+    /// The line has it already.
+    Repeated,
+    /// The line has an action already.
+    SecondAction,
+    /// It ends a line that has no action.
+    NoAction,
+    /// It is an action that the rule's operation cannot have.
+    NotForOp,
+    /// It selects a QP for a call that has none.
+    NotForCall,
+    /// It is a seed in a rule that leaves nothing to chance.
+    NoChance,
+    /// It is `clear`, beside other words.
+    NotAlone,
+    /// It starts a line above [`MAX_LINE`].
+    TooLong,
+    /// It starts a rule beyond [`MAX_RULES`].
+    TooMany,
+}
+
+/// Why text is refused. It prints as one short line of ASCII, whatever the text was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mistake<'a> {
+    /// The number of the line, from 1.
+    pub line: usize,
+    /// The word at fault, with its value.
+    pub word: &'a [u8],
+    /// What is wrong with it.
+    pub problem: Problem,
+}
+
+impl fmt::Display for Mistake<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 48;
+
+        let (word, rest) = self
+            .word
+            .split_at_checked(SHOWN)
+            .unwrap_or((self.word, &[]));
+        let more = if rest.is_empty() { "" } else { "..." };
+        write!(f, "line {}: '{}{more}' ", self.line, word.escape_ascii())?;
+        match self.problem {
+            Problem::Unknown => f.write_str("is not a selector or an action"),
+            Problem::Takes(what) => write!(f, "takes {what}"),
+            Problem::Repeated => f.write_str("is given twice"),
+            Problem::SecondAction => f.write_str("is a second action; a rule has one"),
+            Problem::NoAction => f.write_str("ends a rule that has no action"),
+            Problem::NotForOp => f.write_str("cannot happen to that op"),
+            Problem::NotForCall => f.write_str("selects no call but modify_qp"),
+            Problem::NoChance => f.write_str("needs a chance"),
+            Problem::NotAlone => f.write_str("must be alone on its line"),
+            Problem::TooLong => write!(f, "starts a line above the limit of {MAX_LINE} bytes"),
+            Problem::TooMany => write!(f, "is beyond the limit of {MAX_RULES} rules"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Key {
+    Qp,
+    Pid,
+    Comm,
+    Op,
+    Skip,
+    Times,
+    Chance,
+    Seed,
+    Delay,
+    Status,
+    Errno,
+    Clear,
+}
+
+const KEYS: Names<Key> = Names(&[
+    (c"qp", Key::Qp),
+    (c"pid", Key::Pid),
+    (c"comm", Key::Comm),
+    (c"op", Key::Op),
+    (c"skip", Key::Skip),
+    (c"times", Key::Times),
+    (c"chance", Key::Chance),
+    (c"seed", Key::Seed),
+    (c"delay", Key::Delay),
+    (c"status", Key::Status),
+    (c"errno", Key::Errno),
+    (c"clear", Key::Clear),
+]);
+
+/// A rule so far. Fields that can be blamed later keep their word.
+#[derive(Default)]
+struct Draft<'a> {
+    qp: Option<(Qpn, &'a [u8])>,
+    pid: Option<u32>,
+    comm: Option<Comm>,
+    op: Option<Op>,
+    skip: Option<u64>,
+    times: Option<Option<u64>>,
+    chance: Option<u32>,
+    seed: Option<(u64, &'a [u8])>,
+    action: Option<(Action, &'a [u8])>,
+}
+
+fn set<T>(field: &mut Option<T>, value: Option<T>, takes: &'static str) -> Result<(), Problem> {
+    match field.replace(value.ok_or(Problem::Takes(takes))?) {
+        Some(_) => Err(Problem::Repeated),
+        None => Ok(()),
+    }
+}
+
+impl<'a> Draft<'a> {
+    /// Takes the next word, with its value.
+    fn take(&mut self, words: &mut Words<'a>) -> Result<(), Problem> {
+        let start = *words;
+        let (name, value) = (words.word(), words.value());
+        let Some(key) = KEYS.find(name) else {
+            let action = PLAIN_ACTIONS.find(name).ok_or(Problem::Unknown)?;
+            let action = value.is_none().then_some(action);
+            return self.act(action, words.since(start), "no value");
+        };
+        let (value, word) = (value.unwrap_or_default(), words.since(start));
+        let within = |range: RangeInclusive<u64>| number(value).filter(|n| range.contains(n));
+        match key {
+            Key::Qp => {
+                let qp = within(1..=0xff_ffff).map(|qp| (Qpn::new(qp as u32), word));
+                set(&mut self.qp, qp, "a QP number from 1 to 16777215")
+            }
+            Key::Pid => {
+                let pid = within(1..=i32::MAX as u64).map(|pid| pid as u32);
+                set(&mut self.pid, pid, "a process ID")
+            }
+            Key::Comm => {
+                let comm = core::str::from_utf8(value).ok().and_then(Comm::new);
+                set(&mut self.comm, comm, "a command name")
+            }
+            Key::Op => {
+                let op = OPS.find(without(value, "ibv_").unwrap_or(value));
+                set(&mut self.op, op, "an operation, such as write or reg_mr")
+            }
+            Key::Skip => set(&mut self.skip, number(value), "a number"),
+            Key::Times => {
+                let all = value.eq_ignore_ascii_case(b"all").then_some(None);
+                let times = within(1..=u64::MAX).map(Some).or(all);
+                set(&mut self.times, times, "a number from 1, or all")
+            }
+            Key::Chance => {
+                let chance = words.quantity(value, &CHANCE_UNITS);
+                let chance = chance.filter(|n| *n <= CERTAIN.into()).map(|n| n as u32);
+                set(&mut self.chance, chance, "0% to 100%, in steps of 0.0001%")
+            }
+            Key::Seed => set(&mut self.seed, number(value).zip(Some(word)), "a number"),
+            Key::Delay => {
+                let nanos = words.quantity(value, &TIME_UNITS);
+                let delay = nanos.filter(|n| *n <= MAX_DELAY).map(Action::Delay);
+                self.act(delay, words.since(start), "a time up to 60s, such as 5ms")
+            }
+            Key::Status => {
+                let name = without(value, "ibv_wc_").or(without(value, "ib_wc_"));
+                let status = STATUSES.find(name.unwrap_or(value)).map(Action::Status);
+                self.act(status, word, "an error status, such as rem_op_err")
+            }
+            Key::Errno => {
+                let errno = ERRNOS.find(value).or(within(1..=133).map(|n| n as u8));
+                let takes = "a name such as ENOMEM, or a number from 1 to 133";
+                self.act(errno.map(Action::Errno), word, takes)
+            }
+            Key::Clear => Err(Problem::NotAlone),
+        }
+    }
+
+    fn act(
+        &mut self,
+        action: Option<Action>,
+        word: &'a [u8],
+        takes: &'static str,
+    ) -> Result<(), Problem> {
+        match set(&mut self.action, action.zip(Some(word)), takes) {
+            Err(Problem::Repeated) => Err(Problem::SecondAction),
+            result => result,
+        }
+    }
+
+    fn finish(self, last: &'a [u8]) -> Result<Rule, (&'a [u8], Problem)> {
+        let (action, word) = self.action.ok_or((last, Problem::NoAction))?;
+        if self.op.is_some_and(|op| !action.can_happen_to(op)) {
+            return Err((word, Problem::NotForOp));
+        }
+        let lacks_qp = |op: Op| op.is_call() && op != Op::ModifyQp;
+        if let Some((_, word)) = self.qp.filter(|_| self.op.is_some_and(lacks_qp)) {
+            return Err((word, Problem::NotForCall));
+        }
+        if let Some((_, word)) = self.seed.filter(|_| self.chance.is_none()) {
+            return Err((word, Problem::NoChance));
+        }
+        Ok(Rule {
+            qp: self.qp.map(|(qp, _)| qp),
+            pid: self.pid,
+            comm: self.comm,
+            op: self.op,
+            skip: self.skip,
+            times: self.times.unwrap_or(self.chance.is_none().then_some(1)),
+            chance: self.chance,
+            seed: self.seed.map_or(0, |(seed, _)| seed),
+            action,
+        })
+    }
+}
+
+fn parse_line(line: &[u8]) -> Result<Option<Line>, (&[u8], Problem)> {
+    if line.len() > MAX_LINE {
+        return Err((line.trim_ascii(), Problem::TooLong));
+    }
+    let (mut words, mut alone) = (Words(line), Words(line));
+    if KEYS.find(alone.word()) == Some(Key::Clear) && !alone.has_more() {
+        return Ok(Some(Line::Clear));
+    }
+    let (mut draft, mut last) = (Draft::default(), None);
+    while words.has_more() {
+        let start = words;
+        let taken = draft.take(&mut words);
+        let word = *last.insert(words.since(start));
+        taken.map_err(|problem| (word, problem))?;
+    }
+    last.map(|last| draft.finish(last).map(Line::Rule))
+        .transpose()
+}
+
+/// Returns the lines of `text` that say something, for a device that has `held` rules already.
+pub fn parse(text: &[u8], mut held: usize) -> impl Iterator<Item = Result<Line, Mistake<'_>>> {
+    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+    let lines = text.split(|byte| *byte == b'\n').zip(1..);
+    lines.filter_map(move |(text, line)| {
+        let parsed = parse_line(text.strip_suffix(b"\r").unwrap_or(text)).transpose()?;
+        let counted = parsed.and_then(|parsed| {
+            held = match parsed {
+                Line::Clear => 0,
+                Line::Rule(_) if held < MAX_RULES => held.saturating_add(1),
+                Line::Rule(_) => return Err((text.trim_ascii(), Problem::TooMany)),
+            };
+            Ok(parsed)
+        });
+        Some(counted.map_err(|(word, problem)| Mistake {
+            line,
+            word,
+            problem,
+        }))
+    })
+}

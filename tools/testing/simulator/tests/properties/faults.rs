@@ -1,0 +1,264 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Fault rules: their text, and what they hit.
+
+use crate::for_seeds;
+use roxe_proto::faults::{
+    decide, parse, Action, Entry, Line, Message, Occasion, Op, Ordinals, Problem, Subject,
+    MAX_LINE, MAX_RULES,
+};
+use roxe_simulator::prelude::*;
+
+const WRITE: Occasion = Occasion::Packet(Op::Write);
+
+/// Returns the words of a valid rule, as it is listed.
+pub fn any_rule(rng: &mut Rng) -> Vec<String> {
+    let (op, action) = rng.pick(&[
+        ("write", "drop"),
+        ("ack", "duplicate"),
+        ("read_response", "delay=1500us"),
+        ("send", "delay=60s"),
+        ("recv", "status=loc_len_err"),
+        ("read", "status=general_err"),
+        ("send", "rnr"),
+        ("modify_qp", "errno=ENOMEM"),
+        ("modify_qp", "errno=133"),
+        ("atomic", "port_down"),
+    ]);
+    let chance = rng.pick(&["0%", "0.0001%", "1%", "12.05%", "100%"]);
+    let comm = rng.pick(&["fio", "\"a #b\"", "kworker/u8:1", "größe"]);
+    let optional = [
+        format!("qp={}", rng.between(1, 0xff_ffff)),
+        format!("pid={}", rng.between(1, 1 << 22)),
+        format!("comm={comm}"),
+        format!("op={op}"),
+        format!("skip={}", rng.bits() >> rng.between(0, 63)),
+    ];
+    let mut words: Vec<_> = optional.into_iter().filter(|_| rng.chance(50)).collect();
+    words.push(format!("times={}", rng.pick(&["1", "77", "all"])));
+    if rng.chance(50) {
+        words.extend([format!("chance={chance}"), format!("seed={}", rng.bits())]);
+    }
+    words.push(action.into());
+    words
+}
+
+fn entries(text: &str) -> Vec<Entry> {
+    let entry = |line| match line {
+        Ok(Line::Rule(rule)) => Entry::from(rule),
+        other => panic!("{text:?} gave {other:?}"),
+    };
+    parse(text.as_bytes(), 0).map(entry).collect()
+}
+
+fn mistake(text: &str, held: usize) -> Option<(usize, &str, Problem)> {
+    let mistake = parse(text.as_bytes(), held).find_map(Result::err)?;
+    let word = std::str::from_utf8(mistake.word).unwrap();
+    Some((mistake.line, word, mistake.problem))
+}
+
+fn qp(number: u32) -> Subject {
+    Subject {
+        qp: Some(Qpn::new(number)),
+        pid: 100,
+        comm: *b"a_long_programs\0",
+    }
+}
+
+fn request(op: Op, reliable: bool) -> Occasion {
+    Occasion::Request(Message {
+        op,
+        reliable,
+        write_immediate: false,
+        invalidates: false,
+    })
+}
+
+/// Returns which of QP 17's `count` packets are hit, while `noise` adds other occasions.
+fn hits(text: &str, count: u32, mut noise: impl FnMut() -> Option<(u32, Occasion)>) -> Vec<u32> {
+    let mut rules = entries(text);
+    let mut ordinals = [Ordinals::default(), Ordinals::default()];
+    let mut offer = |number: u32, occasion| {
+        let ordinal = ordinals[number as usize - 17].next(1, occasion);
+        decide(&mut rules, &qp(number), occasion, Some(ordinal)).is_some()
+    };
+    let is_hit = |_: &u32| {
+        while let Some((number, occasion)) = noise() {
+            offer(number, occasion);
+        }
+        offer(17, WRITE)
+    };
+    (0..count).filter(is_hit).collect()
+}
+
+#[test]
+fn a_rule_is_listed_as_it_was_written() {
+    for_seeds(5_000, |rng| {
+        let text = any_rule(rng).join(" ");
+        assert_eq!(entries(&text)[0].rule.to_string(), text);
+    });
+}
+
+#[test]
+fn case_spacing_order_and_comments_do_not_matter() {
+    for_seeds(5_000, |rng| {
+        let mut words = any_rule(rng);
+        let clean = entries(&words.join(" "));
+        let mut text = rng.pick(&["", "\u{feff}", "\r\n", "# drop\n\n"]).to_owned();
+        while !words.is_empty() {
+            let mut word = words.remove(rng.between(0, words.len() as u32 - 1) as usize);
+            if !word.starts_with("comm") && rng.chance(50) {
+                word.make_ascii_uppercase();
+            }
+            text += rng.pick(&[" ", "\t", "   "]);
+            text += &word.replace('=', rng.pick(&["=", " = ", "= ", "\t="]));
+        }
+        text += rng.pick(&["", "\n", "\r\n", " # qp=x\r\n \r\n", "#"]);
+        assert_eq!(entries(&text), clean, "{text:?}");
+    });
+}
+
+#[test]
+fn values_have_several_spellings() {
+    for (typed, clean) in [
+        ("qp=0x000011 drop", "qp=17 times=1 drop"),
+        ("delay=1.5 MS", "times=1 delay=1500us"),
+        ("chance=.5 % drop", "times=all chance=0.5% seed=0 drop"),
+        ("status=IBV_WC_REM_OP_ERR", "times=1 status=rem_op_err"),
+        ("op=ibv_reg_mr errno=12", "op=reg_mr times=1 errno=ENOMEM"),
+    ] {
+        assert_eq!(entries(typed)[0].rule.to_string(), clean);
+    }
+}
+
+#[test]
+fn a_mistake_names_its_word() {
+    for_seeds(5_000, |rng| {
+        let bad = rng.pick(&[
+            "dorp",
+            "qp=0",
+            "qp=16777216",
+            "pid=-1",
+            "op=jump",
+            "times=0",
+            "skip=18446744073709551616",
+            "chance=101%",
+            "chance=0.00001%",
+            "chance=5",
+            "delay=5",
+            "delay=61s",
+            "delay=1.2.3s",
+            "status=success",
+            "errno=512",
+            "drop=1",
+            "clear",
+        ]);
+        let mut words = any_rule(rng);
+        words.insert(rng.between(0, words.len() as u32) as usize, bad.into());
+        let text = format!("drop\n\n{}", words.join(" "));
+        let (line, word, _) = mistake(&text, 0).unwrap();
+        assert_eq!((line, word), (3, bad));
+    });
+}
+
+#[test]
+fn a_rule_that_could_never_hit_is_refused() {
+    use Problem::*;
+
+    for (text, word, problem) in [
+        ("qp=17", "qp=17", NoAction),
+        ("drop rnr", "rnr", SecondAction),
+        ("qp=1 qp=2 drop", "qp=2", Repeated),
+        ("seed=1 drop", "seed=1", NoChance),
+        ("op=read rnr", "rnr", NotForOp),
+        ("op=recv drop", "drop", NotForOp),
+        ("op=ack qp_fatal", "qp_fatal", NotForOp),
+        ("op=send errno=EIO", "errno=EIO", NotForOp),
+        ("op=send status=mw_bind_err", "status=mw_bind_err", NotForOp),
+        ("qp=17 op=reg_mr errno=EIO", "qp=17", NotForCall),
+    ] {
+        assert_eq!(mistake(text, 0), Some((1, word, problem)));
+    }
+}
+
+#[test]
+fn the_limits_are_exact() {
+    let problem = |text: &str, held| mistake(text, held).map(|(line, _, problem)| (line, problem));
+    let longest = format!("{:MAX_LINE$}", "drop");
+    assert_eq!(problem(&format!("{longest}\r\n"), 0), None);
+    assert_eq!(problem(&(longest + " "), 0), Some((1, Problem::TooLong)));
+    assert_eq!(problem("rnr", MAX_RULES - 1), None);
+    let beyond = problem("rnr\nrnr", MAX_RULES - 1);
+    assert_eq!(beyond, Some((2, Problem::TooMany)));
+    assert_eq!(problem("clear\nrnr", MAX_RULES), None);
+}
+
+#[test]
+fn skip_and_times_count_only_matches() {
+    for_seeds(2_000, |rng| {
+        let (skip, times) = (rng.between(0, 20), rng.between(1, 20));
+        let text = format!("qp=17 op=write skip={skip} times={times} drop");
+        let others = [
+            (18, WRITE),
+            (17, Occasion::Packet(Op::Ack)),
+            (17, request(Op::Write, true)),
+        ];
+        let noise = || rng.chance(50).then(|| rng.pick(&others));
+        assert_eq!(hits(&text, 50, noise), Vec::from_iter(skip..skip + times));
+    });
+}
+
+#[test]
+fn every_rule_counts_and_the_first_acts() {
+    assert_eq!(hits("skip=3 drop\nskip=1 drop", 9, || None), [1, 3]);
+    let mut rules = entries("drop\ncorrupt");
+    let actions = [(); 3].map(|()| decide(&mut rules, &qp(17), WRITE, None));
+    assert_eq!(actions, [Some(Action::Drop), Some(Action::Corrupt), None]);
+}
+
+#[test]
+fn chance_depends_on_the_seed_and_on_no_other_traffic() {
+    for_seeds(100, |rng| {
+        let (percent, seed) = (rng.between(5, 95), rng.bits() >> 1);
+        let text = |seed| format!("chance={percent}% seed={seed} drop");
+        let alone = hits(&text(seed), 2_000, || None);
+        // Five standard deviations at most.
+        assert!((alone.len() as u32).abs_diff(percent * 20) < 112);
+        assert_ne!(hits(&text(seed + 1), 2_000, || None), alone);
+        let others = [(18, WRITE), (17, Occasion::Packet(Op::Ack))];
+        let noise = || rng.chance(50).then(|| rng.pick(&others));
+        assert_eq!(hits(&text(seed), 2_000, noise), alone);
+    });
+}
+
+#[test]
+fn two_rules_with_one_seed_both_hit() {
+    let both = hits("chance=10% drop\nchance=10% corrupt", 2_000, || None);
+    assert!((300..460).contains(&both.len()));
+}
+
+#[test]
+fn what_rules_select() {
+    let send = request(Op::Send, true);
+    for (text, number, occasion, expected) in [
+        ("pid=100 drop", 17, WRITE, true),
+        ("pid=101 drop", 17, WRITE, false),
+        ("comm=A_Long_Programs_Name drop", 17, WRITE, true),
+        ("comm=a_long drop", 17, WRITE, false),
+        ("drop", 1, WRITE, true),
+        ("qp_fatal", 1, Occasion::Written, false),
+        ("qp=1 qp_fatal", 1, Occasion::Written, true),
+        ("skip=0 qp_fatal", 17, Occasion::Written, false),
+        ("skip=0 port_down", 17, send, true),
+        ("times=all port_down", 17, send, false),
+        ("status=rem_op_err", 17, send, true),
+        ("status=rem_op_err", 17, request(Op::Send, false), false),
+        ("status=rem_access_err", 17, send, false),
+        ("status=loc_len_err", 17, request(Op::Recv, true), false),
+        ("rnr", 17, request(Op::Write, true), false),
+        ("errno=EIO", 17, Occasion::Call(Op::ModifyQp), true),
+    ] {
+        let action = decide(&mut entries(text), &qp(number), occasion, None);
+        assert_eq!(action.is_some(), expected, "{text} on {occasion:?}");
+    }
+}
