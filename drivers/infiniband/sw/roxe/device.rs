@@ -3,6 +3,7 @@
 //! A device: its tables, its port, and its life on a netdev.
 
 mod attributes;
+pub(crate) mod faults;
 mod gids;
 mod multicast;
 mod quota;
@@ -21,6 +22,7 @@ pub(crate) use self::{
 };
 
 use self::{
+    faults::Faults,
     gids::Gids,
     multicast::Groups,
     quota::Quotas,
@@ -53,8 +55,10 @@ use kernel::{
             Relaxed, //
         },
         new_mutex,
+        new_spinlock_irq,
         Arc,
-        Mutex, //
+        Mutex,
+        SpinLockIrq, //
     },
 };
 use roxe_kernel::{
@@ -120,7 +124,12 @@ pub(crate) struct Device {
     pub(crate) quotas: Quotas,
     /// Whether traffic within the device goes as packets too.
     pub(crate) loopback_packets: Atomic<bool>,
-    /// Whether the netdev is up and has a carrier.
+    #[pin]
+    pub(crate) faults: Faults,
+    /// Whether the netdev is up and has a carrier. The lock keeps the port's events in order.
+    #[pin]
+    carrier: SpinLockIrq<bool>,
+    /// Whether there is a carrier, and no fault rule has taken the port down.
     active: Atomic<bool>,
     /// The `enum ib_mtu` that fits the netdev.
     mtu: Atomic<u32>,
@@ -155,6 +164,14 @@ impl Device {
     }
 
     fn set_active(&self, active: bool) {
+        self.change_port(|carrier| *carrier = active);
+    }
+
+    /// Makes a change that bears on the port's state, and reports what comes of it.
+    fn change_port(&self, change: impl FnOnce(&mut bool)) {
+        let mut carrier = self.carrier.lock();
+        change(&mut carrier);
+        let active = *carrier && !self.faults.have_cut_port();
         if self.active.xchg(active, Relaxed) == active {
             return;
         }
@@ -234,6 +251,8 @@ impl rdma::Device for Device {
             groups <- Groups::new(),
             quotas: Quotas::default(),
             loopback_packets: Atomic::new(false),
+            faults <- Faults::new(),
+            carrier <- new_spinlock_irq!(false, "Device::carrier"),
             active: Atomic::new(false),
             mtu: Atomic::new(0),
             guid: guid(&info),
@@ -316,7 +335,9 @@ impl Endpoint for Device {
     }
 
     fn receive(&self, skb: &Skb, bh: &Bh) {
-        engine::receive(self, skb, bh);
+        if !self.faults.have_cut_port() {
+            engine::receive(self, skb, bh);
+        }
     }
 
     fn netdev_changed(&self, _rtnl: &Rtnl, info: NetDeviceInfo) {

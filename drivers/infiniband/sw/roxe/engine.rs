@@ -14,6 +14,7 @@ mod alarm;
 mod arrival;
 mod describe;
 mod direct;
+mod inject;
 mod modify;
 mod parked;
 mod qp;
@@ -21,6 +22,7 @@ mod receiving;
 mod requester_host;
 mod responder_host;
 mod sending;
+mod tamper;
 mod transmit;
 mod turn;
 

@@ -8,8 +8,9 @@
 //! 2. A QP's send lock. No one holds two.
 //! 3. A QP's receive lock. No one holds two.
 //! 4. The gates of keys, which readers may nest in any order. No one closes a gate from inside one.
-//! 5. Any one of: a QP's alarm, its pager, the multicast groups, and the IRQ-safe locks of a kernel consumer's
-//!    send queue, a receive queue, a CQ, the GID table and the doorbell FIFO.
+//! 5. Any one of: a QP's alarm, its pager, its held packets, its fault ordinals, the multicast
+//!    groups, and the IRQ-safe locks of a kernel consumer's send queue, a receive queue, a CQ, the
+//!    GID table, the carrier, the fault rules and the doorbell FIFO.
 //!
 //! A consumer's handlers run outside all of them.
 

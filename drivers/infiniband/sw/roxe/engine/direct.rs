@@ -32,7 +32,11 @@ pub(super) struct Neighbour<'a>(Option<Visit<'a>>);
 
 impl<'a> Neighbour<'a> {
     /// Visits QP `number`, if it exists. Fails if another QP must be finished first.
-    fn visit(&mut self, from: &Visit<'a>, number: Qpn) -> Result<Option<&Visit<'a>>, Option<Stop>> {
+    pub(super) fn visit(
+        &mut self,
+        from: &Visit<'a>,
+        number: Qpn,
+    ) -> Result<Option<&Visit<'a>>, Option<Stop>> {
         match &self.0 {
             Some(visit) if visit.qp.number == number => {}
             Some(visit) if visit.owes_any() => return Err(None),
@@ -124,7 +128,8 @@ impl<'a> Visit<'a> {
         side: &mut SendSide,
         neighbour: &mut Neighbour<'a>,
     ) -> Result<(), Option<Stop>> {
-        let Some(path) = side.path.filter(|path| path.local && !side.on_wire) else {
+        let direct = !side.on_wire && !self.qp.device.faults.have_cut_port();
+        let Some(path) = side.path.filter(|path| path.local && direct) else {
             return Ok(());
         };
         let Some(peer) = neighbour.visit(self, path.qp)? else {

@@ -7,7 +7,8 @@ use super::{
     sending::SendSide,
     turn::{
         Due,
-        Turn, //
+        Turn,
+        Visit, //
     },
     Qp, State,
 };
@@ -76,6 +77,7 @@ impl Qp {
 
     /// Changes the state and the attributes, all or nothing. May sleep.
     pub(crate) fn modify(self: &Arc<Self>, change: &QpChange) -> Result {
+        self.check_modify(change)?;
         let prepared = self.prepare(change)?;
         let bh = Bh::disable();
         let (mut send, mut recv) = (self.send.lock(&bh), self.recv.lock(&bh));
@@ -151,6 +153,7 @@ impl Qp {
         recv.reset(self);
         self.served.store(send.requester.oldest(), Relaxed);
         self.replies_due.store(0, Relaxed);
+        self.forget_held(bh);
         self.alarm.cancel(bh);
         self.pager.forget(bh);
         self.device.watch.remove(self.number);
@@ -168,16 +171,23 @@ impl Qp {
         };
     }
 
-    /// Moves a QP that is in use to ERR, with the event for an error that is not its own.
-    pub(crate) fn fail_fatally(self: &Arc<Self>) {
+    /// Calls `act` under the send lock, unless the QP is in RESET or ERR.
+    pub(super) fn if_in_use(self: &Arc<Self>, act: impl FnOnce(&Visit<'_>)) {
         let bh = Bh::disable();
         Turn::run(self.as_arc_borrow(), &bh, |visit| {
             let _side = self.send.lock(&bh);
             if !matches!(self.state(), State::Reset | State::Err) {
-                visit.fail();
-                visit.owe(Due::Fatal);
+                act(visit);
             }
             false
+        });
+    }
+
+    /// Moves a QP that is in use to ERR, with the event for an error that is not its own.
+    pub(crate) fn fail_fatally(self: &Arc<Self>) {
+        self.if_in_use(|visit| {
+            visit.fail();
+            visit.owe(Due::Fatal);
         });
     }
 

@@ -4,6 +4,7 @@
 
 use super::{
     alarm::Alarm,
+    inject::Target,
     receiving::RecvSide,
     sending::SendSide,
     turn::Turn, //
@@ -142,6 +143,8 @@ pub(crate) struct Qp {
     pub(super) timer: HrTimer<Qp>,
     #[pin]
     pub(super) alarm: Alarm,
+    #[pin]
+    pub(super) target: Target,
 }
 
 impl_list_arc_safe! {
@@ -165,6 +168,7 @@ impl Qp {
         let (send, recv) = (SendSide::new(&parts)?, RecvSide::new(&parts)?);
         let counters = RcuCell::new(Some(parts.device.counters.port.clone()));
         let seat = parts.device.fifo.new_seat();
+        let target = Target::new(parts.number);
         let qp = pin_init!(Self {
             parts,
             state: Atomic::new(State::Reset as u32),
@@ -179,6 +183,7 @@ impl Qp {
             tracker <- AtomicTracker::new(),
             timer <- HrTimer::new(),
             alarm <- Alarm::new(),
+            target <- target,
         });
         Arc::pin_init(qp, GFP_KERNEL_ACCOUNT)
     }

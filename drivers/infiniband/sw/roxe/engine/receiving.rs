@@ -48,7 +48,7 @@ use roxe_proto::{
 /// What the receive lock guards.
 pub(super) struct RecvSide {
     pub(super) responder: Responder<KVec<Reply>>,
-    receive: Receive,
+    pub(super) receive: Receive,
     pub(super) mtu: Mtu,
     /// The way to the peer of a connected QP.
     pub(super) path: Option<Path>,
@@ -165,6 +165,7 @@ impl Visit<'_> {
     /// Replays, responds or flushes. Returns whether it left work that could go on.
     pub(super) fn receive_turn(&self) -> bool {
         let side = &mut *self.qp.recv.lock(self.turn.bh);
+        self.release_held();
         let result = match self.qp.state() {
             State::Reset | State::Init => return false,
             State::Err => self.flush_receives(side),

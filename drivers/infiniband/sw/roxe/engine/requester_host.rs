@@ -2,9 +2,12 @@
 
 //! What a requester needs from its QP: the send queue, memory and the CQ.
 
-use super::turn::{
-    Queue,
-    Visit, //
+use super::{
+    inject::Plan,
+    turn::{
+        Queue,
+        Visit, //
+    },
 };
 use crate::{
     memory::Payload,
@@ -35,6 +38,8 @@ use roxe_proto::{
 pub(super) struct Requests {
     pub(super) fetched: Fetched,
     pub(super) qkey: u32,
+    /// The newest request, if a fault rule has hit it. The requester does not see it meanwhile.
+    pub(super) plan: Option<Plan>,
 }
 
 pub(super) struct Host<'a> {
@@ -63,7 +68,7 @@ impl Requests {
 }
 
 impl Host<'_> {
-    fn fetch(&mut self) -> Option<Request> {
+    fn fetch(&mut self, index: u32) -> Option<Request> {
         let qp = self.visit.qp;
         if !self.requests.fetched.can_fetch(&qp.sq) {
             return None;
@@ -80,7 +85,10 @@ impl Host<'_> {
         };
         let wqe = self.requests.fetched.fetch(&qp.sq, &fetcher)?;
         self.visit.tally.add(Counter::SendWrs, 1);
-        Some(wqe.request)
+        if qp.device.faults.are_armed() {
+            self.requests.plan = self.visit.plan(index, &wqe.request);
+        }
+        self.requests.plan.is_none().then_some(wqe.request)
     }
 
     fn scatter(
@@ -101,8 +109,9 @@ impl requester::Host for Host<'_> {
     #[inline]
     fn request(&mut self, index: u32) -> Option<Request> {
         match self.requests.fetched.get(index) {
+            Some(_) if self.requests.plan.is_some_and(|plan| plan.index == index) => None,
             Some(wqe) => Some(wqe.request),
-            None => self.fetch(),
+            None => self.fetch(index),
         }
     }
 

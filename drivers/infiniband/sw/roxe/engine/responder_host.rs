@@ -2,10 +2,13 @@
 
 //! What a responder needs from its QP: the receive queue, memory and the CQ.
 
-use super::turn::{
-    Due,
-    Queue,
-    Visit, //
+use super::{
+    inject::ReceiveFault,
+    turn::{
+        Due,
+        Queue,
+        Visit, //
+    },
 };
 use crate::{
     memory::{
@@ -52,6 +55,8 @@ pub(super) struct Host<'a> {
     /// The run being received.
     packet: Option<&'a Packet>,
     payload: &'a Payload<'a>,
+    /// What a fault rule has made of the run's receive, which the responder may ask for twice.
+    fault: Option<ReceiveFault>,
 }
 
 impl<'a> Host<'a> {
@@ -61,6 +66,7 @@ impl<'a> Host<'a> {
             receive,
             packet: None,
             payload: &Payload::NONE,
+            fault: None,
         }
     }
 
@@ -102,11 +108,22 @@ impl<'a> Host<'a> {
 
 impl responder::Host for Host<'_> {
     fn take_receive(&mut self) -> Option<Result<u64, Cause>> {
+        if self.visit.qp.device.faults.are_armed() && self.fault.is_none() {
+            self.fault = self
+                .packet
+                .and_then(|p| self.visit.hit_receive(&p.run.body));
+        }
+        if self.fault == Some(ReceiveFault::Missing) {
+            return None;
+        }
         if self.visit.qp.rq.take(self.receive)? {
             self.visit.owe(Due::LimitReached);
         }
         self.visit.tally.add(Counter::RecvWrs, 1);
-        Some(self.receive.capacity())
+        match self.fault {
+            Some(ReceiveFault::Fails(cause)) => Some(Err(cause)),
+            _ => Some(self.receive.capacity()),
+        }
     }
 
     fn place(&mut self, offset: u32, from: u32, len: u32) -> Result<(), Fault> {

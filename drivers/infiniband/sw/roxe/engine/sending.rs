@@ -84,6 +84,7 @@ impl SendSide {
             requests: Requests {
                 fetched: Fetched::new(parts.sq.shape)?,
                 qkey: 0,
+                plan: None,
             },
             attributes,
             mtu: Mtu::MAX,
@@ -107,6 +108,7 @@ impl SendSide {
     }
 
     fn discard_requests(&mut self, parts: &Parts) {
+        self.requests.plan = None;
         let next = self.requests.fetched.discard(&parts.sq);
         self.requester = Requester::new(config(parts.service, self.mtu, &self.attributes), next);
     }
@@ -206,7 +208,7 @@ impl<'a> Visit<'a> {
     }
 
     fn flush_sends(&self, side: &mut SendSide) -> Stop {
-        (side.parked, side.draining) = (Parked::default(), None);
+        (side.parked, side.draining, side.requests.plan) = Default::default();
         while side.requester.flush(&mut side.requests.host(self)) {
             self.turn.spend(1, 0);
             if self.turn.is_over() {
@@ -240,7 +242,10 @@ impl<'a> Visit<'a> {
             };
             let step = side.requester.poll(&mut side.requests.host(self), limit);
             match step {
-                Step::Wait(wait) => return Err(Some(Stop::Requester(wait))),
+                Step::Wait(wait) => match side.requests.plan {
+                    Some(plan) if wait == Wait::Idle => self.carry_out(plan, side, neighbour)?,
+                    _ => return Err(Some(Stop::Requester(wait))),
+                },
                 _ if self.turn.is_over() => return Err(Some(Stop::Worker)),
                 Step::Again => self.turn.spend(1, 0),
                 Step::Send(outgoing) => self.send_run(side, &outgoing, direct, neighbour)?,
@@ -252,9 +257,11 @@ impl<'a> Visit<'a> {
     ///
     /// They must not overtake packets, so a QP leaves the wire only when nothing is in flight.
     fn may_go_direct(&self, side: &SendSide) -> bool {
+        let in_flight = side.on_wire && side.requester.is_awaiting();
         side.path.is_none_or(|path| path.local)
-            && !(side.on_wire && side.requester.is_awaiting())
+            && !in_flight
             && !self.qp.device.loopback_packets.load(Relaxed)
+            && !self.is_diverted(side)
     }
 
     fn send_run(

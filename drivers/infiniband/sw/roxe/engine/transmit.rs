@@ -119,10 +119,12 @@ impl Visit<'_> {
             let Ok(frame) = build(&packet, payload, mtu.span(index)) else {
                 return (index, Err(self.later()));
             };
-            match frame
-                .ok_or(Undelivered::Full)
-                .and_then(|frame| self.emit(path, frame))
-            {
+            match frame.ok_or(Undelivered::Full).and_then(|frame| {
+                match self.qp.device.faults.are_armed() {
+                    true => self.tamper(path, &run.body, frame),
+                    false => self.emit(path, frame),
+                }
+            }) {
                 Ok(()) => {
                     backoff.tries = 0;
                     self.tally.traffic(Direction::Out, &packet);
@@ -138,15 +140,15 @@ impl Visit<'_> {
         (whole.run.packets, Ok(()))
     }
 
-    fn emit(&self, path: &Path, frame: Frame) -> Result<(), Undelivered> {
+    pub(super) fn emit(&self, path: &Path, frame: Frame) -> Result<(), Undelivered> {
         let device = &self.qp.device;
-        if !device.is_active() && !path.local {
+        if !device.is_active() && (!path.local || device.faults.have_cut_port()) {
             return Err(Undelivered::NoRoute);
         }
         device.port.transmit(self.turn.bh, &path.flow(), frame)
     }
 
-    fn count_unsent(&self, reason: Undelivered) {
+    pub(super) fn count_unsent(&self, reason: Undelivered) {
         let counter = match reason {
             Undelivered::NoRoute => Counter::TxDropNoRoute,
             Undelivered::Full | Undelivered::Refused => Counter::TxDropRefused,

@@ -203,7 +203,7 @@ impl<'a> Visit<'a> {
         self.due.get() != 0
     }
 
-    fn cq(&self, queue: Queue) -> &'a CompletionQueue {
+    pub(super) fn cq(&self, queue: Queue) -> &'a CompletionQueue {
         match queue {
             Queue::Send => &self.qp.send_cq,
             Queue::Receive => &self.qp.recv_cq,

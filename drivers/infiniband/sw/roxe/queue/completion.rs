@@ -163,6 +163,11 @@ impl CompletionQueue {
         Pushed::Notify
     }
 
+    /// Makes the queue overrun, and returns whether it had not before.
+    pub(crate) fn overrun(&self) -> bool {
+        !mem::replace(&mut self.inner.lock().overrun, true)
+    }
+
     pub(crate) fn has_overrun(&self) -> bool {
         self.inner.lock().overrun
     }

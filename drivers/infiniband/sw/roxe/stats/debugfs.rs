@@ -2,7 +2,10 @@
 
 //! The files in `/sys/kernel/debug/roxe/NAME/`.
 
-use crate::device::Device;
+use crate::device::{
+    faults::FaultsFile,
+    Device, //
+};
 use core::ops::RangeInclusive;
 use kernel::{
     prelude::*,
@@ -119,6 +122,9 @@ pub(crate) fn create(root: Arc<Dir>, device: &Arc<Device>, name: &CStr) -> Resul
     let mut parent = root;
     for (name, files) in [(name, TOP), (c"pacing", PACING)] {
         let mut dir = Dir::new(name, Some(parent));
+        if dirs.is_empty() {
+            dir.add(c"faults", FaultsFile::new(device, name)?)?;
+        }
         for &(name, subject) in files {
             let device = device.clone();
             dir.add(

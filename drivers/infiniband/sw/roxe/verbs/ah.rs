@@ -24,6 +24,7 @@ use roxe_kernel::{
     },
     sync::Entry,
 };
+use roxe_proto::faults::Op;
 
 /// A user's address handle, which WQEs name by its number.
 pub(crate) struct Handle {
@@ -39,6 +40,7 @@ pub(crate) struct Ah {
 
 impl rdma::Ah<Device> for Ah {
     fn create(pd: &Pd, address: Address, user: Option<UserData<'_, Device>>) -> Result<Self> {
+        pd.device.check_call(Op::CreateAh)?;
         let (path, domain) = (pd.device.gids.path(&address)?, pd.domain);
         let ticket = pd.ticket(Resource::Ah)?;
         let publish = |user: UserData<'_, Device>| -> Result<_> {

@@ -31,6 +31,7 @@ use roxe_proto::{
         Kind,
         Shape, //
     },
+    faults::Op,
 };
 
 pub(crate) struct Cq {
@@ -55,6 +56,7 @@ impl rdma::Cq<Device> for Cq {
         events: Arc<Events>,
         user: Option<UserData<'_, Device>>,
     ) -> Result<(Self, u32)> {
+        device.check_call(Op::CreateCq)?;
         let shape = shape(device, entries)?;
         let ticket = Ticket::take(device, Resource::Cq, user.is_some())?;
         let share = |user: UserData<'_, Device>| -> Result<_> {
@@ -73,6 +75,7 @@ impl rdma::Cq<Device> for Cq {
     }
 
     fn resize(&self, entries: u32, user: UserData<'_, Device>) -> Result<u32> {
+        self.device.check_call(Op::ResizeCq)?;
         let shape = shape(&self.device, entries)?;
         let (ring, offer) = user.context().new_ring(shape)?;
         user.respond(offer.info().as_bytes())?;

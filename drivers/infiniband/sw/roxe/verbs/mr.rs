@@ -31,6 +31,7 @@ use roxe_kernel::{
     system, //
 };
 use roxe_proto::{
+    faults::Op,
     memory::{
         Access,
         Grant, //
@@ -93,6 +94,7 @@ impl Mr {
 
 impl rdma::Mr<Device> for Mr {
     fn register(pd: &Pd, start: u64, len: u64, iova: u64, access: u32) -> Result<Self> {
+        pd.device.check_call(Op::RegMr)?;
         let access = Access(access);
         let on_demand = access.contains(Access::ON_DEMAND);
         if on_demand && (start, len) == (0, u64::MAX) {
@@ -124,6 +126,7 @@ impl rdma::Mr<Device> for Mr {
     }
 
     fn allocate(pd: &Pd, pages: u32) -> Result<Self> {
+        pd.device.check_call(Op::AllocMr)?;
         pd.device
             .check_limit("max_fast_reg_page_list_len", MAX_FAST_PAGES, pages)?;
         Self::new(pd, Resource::Mr, None, || {

@@ -18,11 +18,13 @@ use roxe_kernel::rdma::{
     self,
     Mr as _, //
 };
+use roxe_proto::faults::Op;
 
 pub(crate) struct Mw(Mr);
 
 impl rdma::Mw<Device> for Mw {
     fn create(pd: &Pd, type_2: bool) -> Result<Self> {
+        pd.device.check_call(Op::AllocMw)?;
         let binding = None;
         Mr::new(pd, Resource::Mw, None, || {
             Ok(Backing::Window { type_2, binding })

@@ -24,6 +24,7 @@ use roxe_kernel::rdma::{
     self,
     UserData, //
 };
+use roxe_proto::faults::Op;
 
 pub(crate) struct Pd {
     pub(super) device: Arc<Device>,
@@ -42,6 +43,7 @@ impl rdma::Pd<Device> for Pd {
     fn create(device: &Arc<Device>, user: Option<UserData<'_, Device>>) -> Result<Self> {
         static NEXT: Atomic<u64> = Atomic::new(0);
 
+        device.check_call(Op::AllocPd)?;
         Ok(Self {
             device: device.clone(),
             domain: Domain(NEXT.fetch_add(1, Relaxed)),

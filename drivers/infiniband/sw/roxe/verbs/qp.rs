@@ -49,6 +49,7 @@ use roxe_proto::{
         Kind,
         Shape, //
     },
+    faults::Op,
     number::Qpn,
     run::Service,
     wire::Gid, //
@@ -110,6 +111,7 @@ fn queues(init: &QpInit<'_, Device>) -> Result<(SendQueue, Arc<RecvQueue>, [Opti
 impl rdma::Qp<Device> for Qp {
     fn create(init: QpInit<'_, Device>) -> Result<Self> {
         let device = &init.pd.device;
+        device.check_call(Op::CreateQp)?;
         let ticket = init.pd.ticket(Resource::Qp)?;
         let (service, mut entry) = match init.kind {
             ib::IB_QPT_RC => (Service::Rc, device.qps.reserve()?),

@@ -39,6 +39,7 @@ use roxe_proto::{
         Kind,
         Shape, //
     },
+    faults::Op,
 };
 
 pub(crate) struct Srq {
@@ -68,6 +69,7 @@ impl rdma::Srq<Device> for Srq {
         events: Arc<Events>,
         user: Option<UserData<'_, Device>>,
     ) -> Result<Self> {
+        pd.device.check_call(Op::CreateSrq)?;
         let shape = shape(&pd.device, attributes.max_wr, attributes.max_sge)?;
         let ticket = pd.ticket(Resource::Srq)?;
         let share = |user: UserData<'_, Device>| -> Result<_> {
@@ -99,6 +101,7 @@ impl rdma::Srq<Device> for Srq {
         limit: Option<u32>,
         user: Option<UserData<'_, Device>>,
     ) -> Result {
+        self.device.check_call(Op::ModifySrq)?;
         let mut current = self.offer.lock();
         let old = self.queue.shape();
         let new = max_wr.map_or(Ok(old), |entries| shape(&self.device, entries, old.sges))?;
