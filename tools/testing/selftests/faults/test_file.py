@@ -1,0 +1,108 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Writing and reading rules, and what they select."""
+
+import errno
+import os
+from pathlib import Path
+
+import pytest
+from support.names import Status
+from support.requests import send, write
+
+pytestmark = pytest.mark.parametrize("path", ["same-host"])
+
+
+def refusal(rules, kernel_log, *lines):
+    """Return the one line that a refused write logs, having checked that it changed nothing."""
+    before, logged = rules.listed(), len(kernel_log.lines("faults: "))
+    with pytest.raises(OSError) as error:
+        rules.add(*lines)
+    assert error.value.errno == errno.EINVAL
+    assert rules.listed() == before
+    (line,) = kernel_log.lines("faults: ")[logged:]
+    return line
+
+
+def test_only_root_may_use_it(rules):
+    status = rules.path.stat()
+    assert (status.st_uid, status.st_mode & 0o777) == (0, 0o600)
+
+
+def test_text_as_people_type_it(rules):
+    rules.add("\ufeff# Mine\r", "\r", "  QP = 0x11\tOp=WRITE  skip=2 Drop # third\r", "")
+    rules.add('comm="my app" chance=0.5 % seed=7 delay=5 ms')
+    rules.add("\n")
+    clean = [
+        "qp=17 op=write skip=2 times=1 drop",
+        'comm="my app" times=all chance=0.5% seed=7 delay=5ms',
+    ]
+    assert rules.listed() == clean
+    rules.add("CLEAR\r", rules.path.read_text())
+    assert rules.listed() == clean
+    rules.clear()
+    assert rules.path.read_text() == ""
+
+
+def test_a_bad_line_is_named_and_nothing_is_added_or_cleared(rules, route, kernel_log):
+    rules.add("qp=9 drop")
+    for text, word in [
+        ("qp=17 dorp", "dorp"),
+        ("qp=seventeen drop", "qp=seventeen"),
+        ("qp=17", "qp=17"),
+        ("drop corrupt", "corrupt"),
+        ("times=0 drop", "times=0"),
+        ("chance=101% drop", "chance=101%"),
+        ("delay=5", "delay=5"),
+        ("delay=61s", "delay=61s"),
+        ("status=success", "status=success"),
+        ("op=send status=rem_access_err", "status=rem_access_err"),
+        ("op=read rnr", "rnr"),
+        ("errno=EWHAT", "errno=EWHAT"),
+        ("\x1b[2J%s\0", r"\x1b[2J%s\x00"),
+        ("x" * 500, "x" * 48 + "..."),
+    ]:
+        line = refusal(rules, kernel_log, "clear", "port_down", text, "rnr")
+        # /dev/kmsg escapes the backslashes once more.
+        assert f"{route.client.name}: faults: line 3: '{word}' " in line.replace(r"\x5c", "\\")
+    assert "ACTIVE" in (route.client.port / "state").read_text()
+
+
+def test_the_limits(rules, kernel_log):
+    assert "1024 bytes" in refusal(rules, kernel_log, "qp=9 drop".ljust(1025))
+    assert "65536 bytes" in refusal(rules, kernel_log, "\n" * 65537)
+    rules.add("qp=9 drop".ljust(1024).ljust(65536, "\n"))
+    rules.add(*["qp=9 drop"] * 1022)
+    assert "line 2: 'qp=9 rnr' " in refusal(rules, kernel_log, "qp=9 drop", "qp=9 rnr")
+    rules.add("qp=9 drop")
+    assert len(rules.listed()) == 1024
+    assert "1024 rules" in refusal(rules, kernel_log, "qp=9 rnr")
+
+
+def test_selectors(rules, connect):
+    a, b = connect()
+    comm = Path("/proc/self/comm").read_text().strip()
+    others = [f"qp={b.number}", f"pid={os.getppid()}", "comm=another", "op=read"]
+    ours = f"qp={a.number} pid={os.getpid()} comm={comm.upper()} op=write skip=1"
+    rules.add(*(f"{selector} status=general_err" for selector in [*others, ours]))
+    request = write(a.host.memory(8), b.host.memory(8))
+    b.recv()
+    a.post(send(), request, request)
+    assert a.scq.statuses(3) == [Status.SUCCESS, Status.SUCCESS, Status.GENERAL_ERR]
+    assert rules.hits() == [0, 0, 0, 0, 1]
+
+
+def test_a_hit_is_counted_and_traced(rules, route, connect):
+    a, _ = connect()
+    deltas = route.deltas()
+    instance = Path("/sys/kernel/tracing/instances/roxe-faults")
+    instance.mkdir()
+    try:
+        (instance / "events/roxe/roxe_fault/enable").write_text("1")
+        rules.add("status=general_err")
+        a.post(send(), send())
+        assert [wc.vendor_err for wc in a.scq.wait(2)] == [0xFF, 0]
+        trace = (instance / "trace").read_text()
+    finally:
+        instance.rmdir()
+    assert trace.count(f"roxe_fault: dev={route.client.name} qp={a.number} reason=status") == 1
+    deltas.expect(injected_faults=1, req_cqe_error=2, req_cqe_flush_error=1)
