@@ -118,6 +118,8 @@ def test_lo_by_gid_but_not_by_rdma_cm(lab, loopback_packets):
 def test_two_devices_in_one_namespace_exchange_real_packets(lab):
     netns = lab.netns()
     route = Route(*map(lab.link, lab.veth(netns, netns)))
+    # The RDMA core resolves the peer by ARP, and the request comes from a local address.
+    run("tee", "/proc/sys/net/ipv4/conf/all/accept_local", stdin="1", netns=netns)
     works(route)
     assert route.client.counter("rx_write_requests") < route.server.counter("rx_write_requests")
 
