@@ -77,6 +77,7 @@ def machine(args: argparse.Namespace) -> list[str]:
     kernel_options = (
         "console=ttyS0 loglevel=5 printk.time=1 oops=panic panic=-1 sysrq_always_enabled"
         " log_buf_len=4M nokaslr mitigations=off tsc=reliable no_timer_check"
+        " rcupdate.rcu_expedited=1"
     )
     if args.kvm:
         cpu = ["-accel", "kvm", "-cpu", "host"]
