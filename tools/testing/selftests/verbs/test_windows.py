@@ -85,16 +85,16 @@ def test_bad_binds(connect, server, region, kind):
     spans = {
         "no MW_BIND": server.memory(64),
         "no local write": server.memory(64, Access.MW_BIND),
-        "region's PD": server.memory(64, BINDABLE, other),
-        "window's PD": region,
+        "QP's PD": server.memory(64, BINDABLE, other),
         "beyond": region[1:4097],
         "before": region[-1:8],
     }
     if kind == 2:
-        spans["empty"] = region[:0]
+        # For type 1, libibverbs itself refuses a window and a region of two PDs.
+        spans |= {"empty": region[:0], "region's PD": spans["QP's PD"], "window's PD": region}
     for fault, span in spans.items():
         _, b = connect()
-        window = server.window(kind, other if fault == "window's PD" else None)
+        window = server.window(kind, other if fault in ("QP's PD", "window's PD") else None)
         assert try_bind(b, window, span)[0].status == Status.MW_BIND_ERR, fault
         assert b.state == State.ERR
 
