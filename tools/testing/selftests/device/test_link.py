@@ -2,6 +2,7 @@
 """The life of a link, also with programs running and beside rdma_rxe."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -139,4 +140,5 @@ def test_beside_rdma_rxe(alone, lab):
         unload("rxe")
         wait_gone(ours)
     assert not port_is_bound()
-    assert works(lab.link(ours.netdev))
+    # Setting the netdev down took its IPv6 address away.
+    assert works(lab.link(replace(ours.netdev, ipv6="")))
