@@ -75,7 +75,7 @@ def test_requests_that_wait_for_a_peer_are_no_backlog(host):
     waiting = Deltas(host.device)
     with host.device.setting("pacing/idle_probability", 0xFFFF):
         stuck.post(send())
-    waiting.expect(total_send_wrs=1, **dict.fromkeys(EPISODE + PAUSES, 0))
+    waiting.expect(send_doorbell_updates=1, **dict.fromkeys(EPISODE + PAUSES, 0))
 
 
 @pytest.mark.parametrize("enabled", [1, 0])
