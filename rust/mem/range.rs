@@ -85,7 +85,7 @@ impl<'a> Range<'a> {
     }
 
     /// Removes the longest contiguous piece from the front, of `most` bytes at most.
-    #[inline]
+    #[inline(always)]
     fn take_piece(&mut self, most: usize) -> Option<(*mut u8, usize)> {
         let most = most.min(self.len);
         if most == 0 {
@@ -114,7 +114,7 @@ impl<'a> Range<'a> {
     /// # Safety
     ///
     /// `to` is writable for [`Self::len`] bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn copy_to_raw(mut self, mut to: *mut u8) {
         while let Some((from, len)) = self.take_piece(usize::MAX) {
             // SAFETY: `from` is readable by the invariant, and the pieces add up to the length.
@@ -171,7 +171,7 @@ impl<'a> RangeMut<'a> {
     /// Copies `source` to `offset`, or returns `None` if it does not fit.
     ///
     /// The bytes land in order, as far as a program that polls on the last of them can tell.
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, offset: usize, mut source: Range<'_>) -> Option<()> {
         let mut target = self.0.slice(offset, source.len)?;
         while let Some((to, len)) = target.take_piece(usize::MAX) {

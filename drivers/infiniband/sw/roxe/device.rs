@@ -80,6 +80,7 @@ use roxe_kernel::{
         Mad, //
     },
     sync::{
+        peek,
         Bh,
         Table,
         WorkQueue, //
@@ -140,11 +141,11 @@ pub(crate) struct Device {
 
 impl Device {
     pub(crate) fn is_active(&self) -> bool {
-        self.active.load(Relaxed)
+        peek(&self.active)
     }
 
     pub(crate) fn mtu(&self) -> Mtu {
-        Mtu::from_code(self.mtu.load(Relaxed)).unwrap_or(Mtu::MIN)
+        Mtu::from_code(peek(&self.mtu)).unwrap_or(Mtu::MIN)
     }
 
     /// Returns the way to count what belongs to no QP.

@@ -170,6 +170,7 @@ fn deny(key: Key, reason: Reason) -> Fault {
 
 impl<'a> Scope<'a> {
     /// Finds a key of the scope's domain, and runs `inside` within its gate.
+    #[inline(always)]
     fn enter<R>(
         &self,
         key: Key,
@@ -191,6 +192,7 @@ impl<'a> Scope<'a> {
     }
 
     /// Checks a key, its domain, its rights and its bounds, and runs `access` on the range.
+    #[inline(always)]
     fn translate<R>(
         &self,
         place: Place<'_>,
@@ -242,6 +244,7 @@ impl<'a> Scope<'a> {
     }
 
     /// Runs `read` on a range.
+    #[inline(always)]
     pub(crate) fn read<R>(
         &self,
         place: Place<'_>,
@@ -265,6 +268,7 @@ impl<'a> Scope<'a> {
     }
 
     /// Runs `write` on a range, for which it needs a right to write.
+    #[inline(always)]
     pub(crate) fn write<R>(
         &self,
         place: Place<'_>,
@@ -283,6 +287,7 @@ impl<'a> Scope<'a> {
 
 impl<'a> Checked<'a> {
     /// Returns the range for writing, in a region whose pages are always there.
+    #[inline(always)]
     fn resident(&self) -> Option<RangeMut<'a>> {
         match (self.backing, self.place) {
             (Backing::Pinned(pages), _) => pages.range_mut(self.offset, self.len),

@@ -33,6 +33,7 @@ use roxe_proto::{
     number::Qpn,
     run::{
         Body,
+        Run,
         Syndrome, //
     },
     wire::Packet,
@@ -164,8 +165,13 @@ impl Tally<'_> {
     }
 
     /// Counts the packets of a run, and their bytes.
-    #[inline]
     pub(crate) fn traffic(&self, direction: Direction, packet: &Packet) {
+        self.run(direction, &packet.run, packet.wire_len());
+    }
+
+    /// The same for a run that takes `len` bytes on the wire.
+    #[inline(always)]
+    pub(crate) fn run(&self, direction: Direction, run: &Run, len: u32) {
         let sent = (Counter::SentPackets, Counter::SentBytes);
         let received = (Counter::ReceivedPackets, Counter::ReceivedBytes);
         let ((packets, bytes), name) = match direction {
@@ -174,9 +180,8 @@ impl Tally<'_> {
             Direction::DirectOut => (sent, c"tx_direct"),
             Direction::DirectIn => (received, c"rx_direct"),
         };
-        let run = &packet.run;
         self.add(packets, run.packets);
-        self.add(bytes, packet.wire_len());
+        self.add(bytes, len);
         let operation = || operation(&run.body);
         trace::packet(
             self.link,

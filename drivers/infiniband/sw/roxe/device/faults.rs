@@ -29,6 +29,7 @@ use roxe_kernel::{
         MAX_WRITE, //
     },
     rdma::verbs as ib,
+    sync::peek,
     system,
     trace, //
 };
@@ -79,13 +80,13 @@ impl Faults {
 
     #[inline]
     pub(crate) fn are_armed(&self) -> bool {
-        self.armed.load(Relaxed)
+        peek(&self.armed)
     }
 
     /// Returns whether a rule has taken the port down, which stops same-host traffic too.
     #[inline]
     pub(crate) fn have_cut_port(&self) -> bool {
-        self.port_down.load(Relaxed)
+        peek(&self.port_down)
     }
 
     pub(crate) fn decide(&self, who: &Subject, what: Occasion, nth: Option<u64>) -> Option<Action> {

@@ -28,6 +28,7 @@ use kernel::{
         LockedBy, //
     },
 };
+use roxe_kernel::sync::peek;
 use roxe_proto::pacing::Load;
 
 /// A user context, or the kernel.
@@ -75,7 +76,7 @@ pub(crate) struct Seat {
 
 impl Seat {
     pub(crate) fn is_taken(&self) -> bool {
-        self.taken.load(Relaxed)
+        peek(&self.taken)
     }
 }
 

@@ -23,6 +23,7 @@ use roxe_proto::{
     counter::Counter,
     number::Qpn,
     requester::Outgoing,
+    run::Body,
     wire::Packet, //
 };
 
@@ -32,6 +33,7 @@ pub(super) struct Neighbour<'a>(Option<Visit<'a>>);
 
 impl<'a> Neighbour<'a> {
     /// Visits QP `number`, if it exists. Fails if another QP must be finished first.
+    #[inline(always)]
     pub(super) fn visit(
         &mut self,
         from: &Visit<'a>,
@@ -57,16 +59,21 @@ impl<'a> Neighbour<'a> {
 
 impl<'a> Visit<'a> {
     /// Counts the first `packets` of a run as what they would have been on the wire.
+    #[inline(always)]
     fn count_handover(&self, to: &Tally<'_>, packet: &Packet, packets: u32, side: &SendSide) {
-        let mut part = *packet;
-        if packets == 0 {
-            return;
-        }
-        if packets < packet.run.packets {
-            part.run = packet.run.slice(0, packets, side.mtu);
-        }
-        self.tally.traffic(Direction::DirectOut, &part);
-        to.traffic(Direction::DirectIn, &part);
+        let part;
+        let packet = match packets {
+            0 => return,
+            _ if packets == packet.run.packets => packet,
+            _ => {
+                let run = packet.run.slice(0, packets, side.mtu);
+                part = Packet { run, ..*packet };
+                &part
+            }
+        };
+        let bytes = packet.wire_len();
+        self.tally.run(Direction::DirectOut, &packet.run, bytes);
+        to.run(Direction::DirectIn, &packet.run, bytes);
     }
 
     /// Hands a run of requests to a QP of this device, and collects the responses.
@@ -167,6 +174,10 @@ impl<'a> Visit<'a> {
             self.turn.spend(0, packet.run.len);
             if taken < packet.run.packets {
                 return Err(self.later());
+            }
+            // An ACK or a NAK comes after all other responses.
+            if let Body::Ack(..) = packet.run.body {
+                break;
             }
         }
         Ok(())

@@ -37,7 +37,6 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{
-            Acquire,
             Atomic,
             Full,
             Relaxed, //
@@ -54,6 +53,7 @@ use roxe_kernel::{
         QpHandle, //
     },
     sync::{
+        peek,
         Bh,
         RcuCell,
         SpinLockBh, //
@@ -193,7 +193,7 @@ impl Qp {
     }
 
     pub(crate) fn state(&self) -> State {
-        State::from_code(self.state.load(Acquire)).unwrap_or(State::Err)
+        State::from_code(peek(&self.state)).unwrap_or(State::Err)
     }
 
     /// Moves to a state. The caller holds both locks, or either for a move to ERR.

@@ -112,6 +112,7 @@ impl RecvSide {
 
 impl Visit<'_> {
     /// Returns whether the QP takes a run, and counts the drop if not. `path` leads to its peer.
+    #[inline(always)]
     pub(super) fn admits(&self, packet: &Packet, path: Option<&Path>) -> bool {
         let reason = if packet.service != self.qp.service {
             Counter::DropTransport
@@ -209,6 +210,7 @@ impl Visit<'_> {
     }
 
     /// Returns the next response whose payload can be read, with that payload.
+    #[inline(always)]
     pub(super) fn next_response(
         &self,
         side: &mut RecvSide,

@@ -22,7 +22,10 @@ use kernel::{
     prelude::*,
     sync::atomic::Relaxed, //
 };
-use roxe_kernel::rdma::QpAttributes;
+use roxe_kernel::{
+    rdma::QpAttributes,
+    sync::peek, //
+};
 use roxe_proto::{
     counter::Counter,
     error::Cause,
@@ -260,7 +263,7 @@ impl<'a> Visit<'a> {
         let in_flight = side.on_wire && side.requester.is_awaiting();
         side.path.is_none_or(|path| path.local)
             && !in_flight
-            && !self.qp.device.loopback_packets.load(Relaxed)
+            && !peek(&self.qp.device.loopback_packets)
             && !self.is_diverted(side)
     }
 

@@ -17,7 +17,10 @@ use roxe_kernel::{
         Frame,
         Undelivered, //
     },
-    sync::Bh,
+    sync::{
+        peek,
+        Bh, //
+    },
 };
 use roxe_proto::{
     faults::{
@@ -167,7 +170,7 @@ impl Visit<'_> {
     #[inline]
     pub(super) fn release_held(&self) {
         let (qp, bh) = (self.qp, self.turn.bh);
-        if !qp.target.holding.load(Relaxed) {
+        if !peek(&qp.target.holding) {
             return;
         }
         let now = self.now();

@@ -88,6 +88,7 @@ fn build(packet: &Packet, payload: &Payload<'_>, from: u32) -> Result<Option<Fra
 
 impl Visit<'_> {
     /// Addresses a run of the QP.
+    #[inline(always)]
     pub(super) fn packet(&self, path: &Path, run: Run) -> Packet {
         Packet {
             envelope: path.envelope,

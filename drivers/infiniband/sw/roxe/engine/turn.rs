@@ -189,6 +189,7 @@ impl<'a> Visit<'a> {
     }
 
     /// Gets the QP a turn by `deadline`. The caller holds one of its locks.
+    #[inline(always)]
     pub(super) fn wake_at(&self, deadline: Option<Time>) {
         if let Some(deadline) = deadline {
             Alarm::set(self.shared, deadline, self.turn.bh);

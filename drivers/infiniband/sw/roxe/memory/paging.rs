@@ -131,6 +131,7 @@ impl<'a> Misses<'a> {
     }
 
     /// Ends the turn, and returns the pages to fault in.
+    #[inline(always)]
     pub(crate) fn finish(&self, bh: &Bh) -> Option<Missing> {
         if self.refused.get() {
             self.pager.forget(bh);

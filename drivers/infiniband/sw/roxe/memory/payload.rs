@@ -70,11 +70,12 @@ impl Payload<'_> {
     pub(crate) const NONE: Self = Self::Bytes(&[]);
 
     /// Calls `each` for the pieces of `len` bytes from `from` on.
+    #[inline]
     pub(crate) fn read(
         &self,
         from: u32,
         len: u32,
-        each: &mut dyn FnMut(Range<'_>) -> Result<(), Fault>,
+        each: &mut impl FnMut(Range<'_>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         match *self {
             _ if len == 0 => Ok(()),
@@ -95,14 +96,19 @@ impl Payload<'_> {
     }
 
     /// Checks that the first `len` bytes may be read, and are resident.
+    #[inline]
     pub(crate) fn check(&self, len: u32) -> Result<(), Fault> {
-        self.read(0, len, &mut |_| Ok(()))
+        match len {
+            0 => Ok(()),
+            _ => self.read(0, len, &mut |_| Ok(())),
+        }
     }
 
     /// Fills `target` from `from` on.
     ///
     /// The source was checked before the run was sent. If it has gone since, the receiver is not
     /// to blame: it waits, and the sender finds out when it checks again.
+    #[inline(always)]
     fn fill(&self, target: RangeMut<'_>, from: u32) -> Result<(), Fault> {
         let (mut done, len) = (0, target.readable().len() as u32);
         let mut copy = |piece: Range<'_>| {
@@ -139,6 +145,7 @@ impl Scope<'_> {
     }
 
     /// Executes a WRITE.
+    #[inline(always)]
     pub(crate) fn store(
         &self,
         target: Span,

@@ -102,6 +102,7 @@ impl SendSlot {
     pub const DMA_OFFSET: u32 = 184;
 
     /// Decodes the slot for a QP of `service`.
+    #[inline(always)]
     pub fn decode(&self, service: Service) -> SendWqe {
         let wr = &self.request;
         let opcode = Opcode(u32_at(wr, 12));
@@ -125,6 +126,7 @@ impl SendSlot {
 
     /// Decodes the union in the request. `REG_MR` is not among the opcodes: it would carry a
     /// kernel pointer.
+    #[inline(always)]
     fn operands(&self, opcode: Opcode) -> Operands {
         let wr = &self.request;
         let key_at = |offset| Key(u32_at(wr, offset));
@@ -165,6 +167,7 @@ impl SendSlot {
     }
 
     /// The provider's `ibv_wr_set_inline_data` sets no flag: it leaves a length and no SGEs.
+    #[inline(always)]
     fn buffer(&self, opcode: Opcode, flags: Flags) -> Buffer {
         let (len, sges) = (u32_at(&self.dma, 0), u32_at(&self.dma, 12));
         if opcode.carries_data() && (flags.has(Flags::INLINE) || sges == 0) {

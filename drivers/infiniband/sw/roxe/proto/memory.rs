@@ -79,6 +79,7 @@ pub struct Span {
 impl Span {
     /// Returns what is left after the first `bytes`.
     #[must_use]
+    #[inline]
     pub const fn skip(self, bytes: u32) -> Self {
         Self {
             addr: self.addr.wrapping_add(bytes as u64),
@@ -89,6 +90,7 @@ impl Span {
 
     /// Returns the first `bytes` at most.
     #[must_use]
+    #[inline]
     pub fn take(self, bytes: u32) -> Self {
         Self {
             len: self.len.min(bytes),
@@ -112,6 +114,7 @@ pub struct Grant {
 
 impl Grant {
     /// Checks an access of `len` bytes at `addr`, and returns its offset from the base.
+    #[inline]
     pub fn admit(&self, key: Key, addr: u64, len: u64, need: Access) -> Result<u64, Reason> {
         if key != self.key {
             return Err(Reason::UnknownKey);

@@ -143,11 +143,13 @@ impl Mtu {
     }
 
     /// Returns the number of packets in a message of `len` bytes. An empty message takes one.
+    #[inline]
     pub const fn packets(self, len: u32) -> u32 {
         (len.saturating_sub(1) >> self.shift).wrapping_add(1)
     }
 
     /// Returns the bytes in `packets` full packets.
+    #[inline]
     pub const fn span(self, packets: u32) -> u32 {
         packets.saturating_mul(self.bytes())
     }

@@ -180,6 +180,7 @@ pub struct Sender {
 
 impl Posted {
     /// Validates a request whose buffers hold `len` bytes.
+    #[inline(always)]
     pub fn validate(&self, len: u64, sender: &Sender) -> Result<Request, Cause> {
         if !self.opcode.is_valid_on(sender.service) {
             return Err(Cause::BadOpcode);
@@ -203,6 +204,7 @@ impl Posted {
         })
     }
 
+    #[inline(always)]
     fn work(&self, len: u32, sender: &Sender) -> Result<Work, Cause> {
         const USE_OWN_QKEY: u32 = 1 << 31;
 

@@ -273,10 +273,12 @@ impl Requester {
     }
 
     /// Returns the next thing to do. A run that is not reported as sent is offered again.
+    #[inline(always)]
     pub fn poll(&mut self, host: &mut impl Host, limit: Limit) -> Step {
         self.try_poll(host, limit).unwrap_or_else(Step::Wait)
     }
 
+    #[inline(always)]
     fn try_poll(&mut self, host: &mut impl Host, limit: Limit) -> Result<Step, Wait> {
         let request = self.next_request(host)?;
         let fresh = self.next == self.frontier;
@@ -301,6 +303,7 @@ impl Requester {
         Ok(Step::Again)
     }
 
+    #[inline(always)]
     fn next_request(&mut self, host: &mut impl Host) -> Result<Request, Wait> {
         if self.failed {
             return Err(Wait::Failed);
@@ -323,6 +326,7 @@ impl Requester {
             })
     }
 
+    #[inline(always)]
     fn next_run(&self, request: &Request, body: Body, limit: Limit) -> Result<Outgoing, Wait> {
         let Config { mtu, service, .. } = self.config;
         let psns = request.psns(mtu);
@@ -399,6 +403,7 @@ impl Requester {
         }
     }
 
+    #[inline(always)]
     fn advance_next(&mut self, count: u32, total: u32) {
         self.next.advance(count, total);
         if self.frontier.is_before(&self.next) {
@@ -413,6 +418,7 @@ impl Requester {
     }
 
     /// Completes the oldest requests while they need nothing from the peer.
+    #[inline(always)]
     fn retire(&mut self, host: &mut impl Host) {
         loop {
             let index = self.acked.index;

@@ -248,6 +248,9 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
             }
         }
 
+        if run.packets == 1 {
+            return self.receive_packet(host, run, 0).into();
+        }
         while taken < run.packets {
             if !self.receive_packet(host, &run.slice(taken, 1, mtu), mtu.span(taken)) {
                 // The packet that asks for an ACK is among those still to come.
@@ -407,6 +410,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
     }
 
     /// Returns the next run to send, of `packets` at most. It is offered until reported as sent.
+    #[inline(always)]
     pub fn poll(&mut self, packets: u32) -> Option<Response> {
         self.replies.poll(packets, self.config.mtu).or_else(|| {
             let (psn, syndrome) = self.ack?;

@@ -70,6 +70,7 @@ impl Run {
 
     /// Returns `count` packets of the run, after skipping `skip`.
     #[must_use]
+    #[inline(always)]
     pub fn slice(&self, skip: u32, count: u32, mtu: Mtu) -> Self {
         let to_end = skip.saturating_add(count) >= self.packets;
         let rest = self.len.saturating_sub(mtu.span(skip));

@@ -113,6 +113,7 @@ impl Packet {
     }
 
     /// Returns the bytes that the packets of the run take, each from its IP header to its ICRC.
+    #[inline(always)]
     pub fn wire_len(&self) -> u32 {
         let each = self.envelope.len().saturating_add(transport::BTH_LEN);
         each.saturating_add(ICRC_LEN)

@@ -105,6 +105,7 @@ impl Draft {
         path: None,
     };
 
+    #[inline(always)]
     fn validate(&self, sges: &[Sge], sender: &Sender) -> Result<Request, Cause> {
         let len = match self.buffer? {
             Buffer::Inline(len) => len.into(),
@@ -117,6 +118,7 @@ impl Draft {
         }
     }
 
+    #[inline(always)]
     fn finish(&self, request: Result<Request, Cause>) -> SendWqe {
         SendWqe {
             wr_id: self.wr_id,
@@ -210,6 +212,7 @@ impl SendQueue {
     }
 
     /// Copies the request at `index`, with its SGEs or its inline data.
+    #[inline(always)]
     fn copy(&self, index: u32, slot: &mut SlotMut<'_, SendWqe>, by: &Fetcher<'_>) -> Option<Draft> {
         let ring = match &self.source {
             Source::User(ring) => ring,

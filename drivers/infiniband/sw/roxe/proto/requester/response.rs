@@ -106,6 +106,7 @@ impl Requester {
     }
 
     /// Takes the next `count` PSNs as acknowledged, up to the first that needs a reply.
+    #[inline(always)]
     fn acknowledge(&mut self, host: &mut impl Host, mut count: u32) -> Result<(), Refusal> {
         while count > 0 && !self.failed {
             let request = host.request(self.acked.index).ok_or(Refusal::Stale)?;
@@ -121,6 +122,7 @@ impl Requester {
     }
 
     /// Moves on by `count` PSNs of the oldest request, and completes it if they were its last.
+    #[inline(always)]
     fn progress(&mut self, host: &mut impl Host, request: &Request, count: u32) {
         let index = self.acked.index;
         if self.acked.advance(count, request.psns(self.config.mtu)) {

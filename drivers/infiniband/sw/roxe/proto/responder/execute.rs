@@ -103,6 +103,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
     }
 
     /// FIRST and MIDDLE carry exactly one MTU, LAST at least a byte, and ONLY may be empty.
+    #[inline(always)]
     fn check_packet_lengths(&self, run: &Run) -> Result<(), Violation> {
         let mtu = self.config.mtu;
         let fits = match run.last {
@@ -123,6 +124,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
         require(run.len == 0, Violation::Length)
     }
 
+    #[inline(always)]
     fn send(
         &mut self,
         host: &mut impl Host,
@@ -182,6 +184,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
     }
 
     /// `rest` is the part not yet written of a message of `total` bytes.
+    #[inline(always)]
     fn write(
         &mut self,
         host: &mut impl Host,

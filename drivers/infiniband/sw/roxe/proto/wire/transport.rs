@@ -139,6 +139,7 @@ fn parse_reth(reader: &mut Reader<'_>) -> Option<Span> {
 }
 
 /// Returns the kind of the run's last packet, or the opcode if it is a reserved one.
+#[inline(always)]
 fn kind(run: &Run) -> Result<Kind, u8> {
     Ok(match run.body {
         Body::Send(Notice::Immediate(_)) if run.last => Kind::SendImmediate,
@@ -160,6 +161,7 @@ fn kind(run: &Run) -> Result<Kind, u8> {
 }
 
 /// Returns the bytes of extension headers in all packets of the run.
+#[inline(always)]
 pub(super) fn extension_len(run: &Run) -> u32 {
     let reth = if run.first { 16 } else { 0 };
     let deth = match run.body {
