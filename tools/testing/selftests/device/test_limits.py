@@ -149,7 +149,7 @@ def test_queue_memory_is_charged_to_the_callers_cgroup(host, charged):
     ]:
         before = charged()
         queue = create()
-        peak = charged()
-        assert peak - before > 14 * MIB
+        assert charged() - before > 14 * MIB
         queue.close()
-        wait_until(lambda peak=peak: peak - charged() > 14 * MIB, "the charge to be returned")
+        # A ring goes a grace period after its object. All must be back before the next is made.
+        wait_until(lambda was=before: charged() < was + 2 * MIB, "the charge to be returned")
