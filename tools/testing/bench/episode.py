@@ -21,7 +21,7 @@ from flood import FLOOD
 TRACING = Path("/sys/kernel/tracing")
 CERTAIN = 0xFFFF
 # The messages for each QP: enough to pass the alarm level and to stay there for a while.
-MESSAGES = 16
+MESSAGES = 32
 
 
 class Step(NamedTuple):

@@ -41,11 +41,11 @@ def backlog(host, count):
 
 def test_a_flood_is_paced_and_then_the_monitor_stops(device, host):
     deltas = Deltas(device)
-    perftest(Route(device, device), "write_bw", "-q", 64, "-s", 1 << 20, "-n", 16, timeout=100)
+    perftest(Route(device, device), "write_bw", "-q", 64, "-s", 1 << 20, "-n", 32, timeout=100)
     wait_calm(device, deltas)
     moved = deltas.moved()
     assert all(moved.get(name) for name in EPISODE + PAUSES), moved
-    assert moved["rx_write_requests"] == 64 * 16
+    assert moved["rx_write_requests"] == 64 * 32
     assert moved["pacing_complete"] <= moved["pacing_alerts"]
 
     # While another timer, of 67 ms, runs out, the monitor's does not fire.
