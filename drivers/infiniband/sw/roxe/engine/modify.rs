@@ -147,13 +147,17 @@ impl Qp {
     }
 
     /// Forgets all requests without completing them, and stops whatever would wake the QP.
-    fn reset(&self, send: &mut SendSide, recv: &mut RecvSide, bh: &Bh) {
+    fn reset(self: &Arc<Self>, send: &mut SendSide, recv: &mut RecvSide, bh: &Bh) {
         self.set_state(State::Reset);
         send.reset(self);
         recv.reset(self);
         self.served.store(send.requester.oldest(), Relaxed);
         self.replies_due.store(0, Relaxed);
         self.forget_held(bh);
+        // The FIFO weighs a QP when it is pushed. Its requests must stop counting now.
+        if self.seat.is_taken() {
+            self.schedule();
+        }
         self.alarm.cancel(bh);
         self.pager.forget(bh);
         self.device.watch.remove(self.number);
@@ -162,7 +166,7 @@ impl Qp {
     }
 
     /// Stops the QP for good. Once this returns, it touches no memory and completes nothing.
-    pub(crate) fn shut_down(&self) {
+    pub(crate) fn shut_down(self: &Arc<Self>) {
         let _memory = {
             let bh = Bh::disable();
             let (mut send, mut recv) = (self.send.lock(&bh), self.recv.lock(&bh));
