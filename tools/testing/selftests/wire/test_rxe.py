@@ -5,11 +5,12 @@ import contextlib
 import re
 
 import pytest
-from support.command import Process, listens_on_tcp
+from support.command import Process, listens_on_tcp, run
 from support.lab import Lab, Route
-from wire.traffic import exchange, ports, qdisc, rping
+from wire.traffic import exchange, ip_batch, keep_order, ports, qdisc, rping
 
-BAD_LINK = "netem loss 2% duplicate 2% delay 1ms reorder 5% seed {}"
+ORDERED_BAD_LINK = "netem loss 2% duplicate 2% delay 1ms"
+BAD_LINK = f"{ORDERED_BAD_LINK} reorder 5%"
 
 #: The role that roxe plays, and the IP version. Every tool runs in the first two.
 SETTINGS = [("client", 4), ("server", 6), ("client", 6), ("server", 4)]
@@ -23,6 +24,12 @@ mostly = pytest.mark.parametrize(
 def devices(driver):
     with Lab(driver) as lab:
         ours, theirs = lab.veth(lab.netns(), lab.netns())
+        # The RDMA core gives up on a neighbour after one lost request.
+        for near, far in ((ours, theirs), (theirs, ours)):
+            mac = run("cat", f"/sys/class/net/{far.name}/address", netns=far.netns).strip()
+            lines = (f"neigh replace {far.address(v)} lladdr {mac} dev {near.name}" for v in (4, 6))
+            ip_batch(near.netns, *lines)
+        keep_order(theirs)
         yield lab.link(ours), lab.link(theirs, "rxe")
 
 
@@ -35,10 +42,12 @@ def route(devices, role):
 
 
 @contextlib.contextmanager
-def bad_link(route):
+def bad_link(route, pipelined_reads=False):
+    # If a READ response reaches rxe after it has asked again, it warns and fails its QP.
+    back = ORDERED_BAD_LINK if pipelined_reads and route.client.driver == "rxe" else BAD_LINK
     with (
-        qdisc(route.client.netdev, BAD_LINK.format(1)),
-        qdisc(route.server.netdev, BAD_LINK.format(2)),
+        qdisc(route.client.netdev, f"{BAD_LINK} seed 1"),
+        qdisc(route.server.netdev, f"{back} seed 2"),
     ):
         yield
 
@@ -101,7 +110,7 @@ def test_perftest(route, ip, operation):
 @everywhere
 def test_every_operation_on_a_bad_link(route, ip, devices):
     before = devices[0].counters()
-    with bad_link(route):
+    with bad_link(route, pipelined_reads=True):
         exchange(route, ip, rounds=8, size=30_000, datagrams=False, timeout=14)
     moved = {name for name, count in devices[0].counters().items() if count > before[name]}
     assert moved & {"completer_retry_err", "duplicate_request"}, "the link lost nothing"
@@ -122,5 +131,5 @@ def test_pingpong_on_a_bad_link(route, ip):
 @mostly
 @pytest.mark.parametrize("operation", ["write", "read"])
 def test_perftest_on_a_bad_link(route, ip, operation):
-    with bad_link(route):
+    with bad_link(route, pipelined_reads=operation == "read"):
         perftest(route, ip, f"ib_{operation}_bw", "-s", 8192, "-t", 4)
