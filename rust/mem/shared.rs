@@ -22,7 +22,9 @@ use kernel::{
 ///
 /// # Invariants
 ///
-/// The value owns the `len` bytes at `base`, a vmalloc allocation of whole pages.
+/// The value owns a vmalloc allocation: one private page, then the `len` bytes at `base`, which
+/// are whole pages. In softirq context `vfree` links the allocation into a list through its first
+/// bytes, so userspace must never see those.
 pub struct SharedBuffer {
     base: NonNull<u8>,
     len: usize,
@@ -41,9 +43,12 @@ impl SharedBuffer {
             .max(1)
             .checked_next_multiple_of(PAGE_SIZE)
             .ok_or(ENOMEM)?;
+        let size = len.checked_add(PAGE_SIZE).ok_or(ENOMEM)?;
         // SAFETY: The helper only allocates.
-        let base = unsafe { bindings::roxe_vzalloc_account(len) };
-        let base = NonNull::new(base.cast()).ok_or(ENOMEM)?;
+        let start = unsafe { bindings::roxe_vzalloc_account(size) };
+        let start = NonNull::new(start.cast::<u8>()).ok_or(ENOMEM)?;
+        // SAFETY: The allocation is longer than a page.
+        let base = unsafe { start.add(PAGE_SIZE) };
         Ok(Self { base, len })
     }
 
@@ -128,7 +133,7 @@ impl SharedBuffer {
 
 impl Drop for SharedBuffer {
     fn drop(&mut self) {
-        // SAFETY: We own the allocation.
-        unsafe { bindings::vfree(self.base.as_ptr().cast()) };
+        // SAFETY: We own the allocation, which starts one page before `base`.
+        unsafe { bindings::vfree(self.base.as_ptr().sub(PAGE_SIZE).cast()) };
     }
 }

@@ -7,6 +7,7 @@ import mmap
 import os
 import random
 import struct
+import time
 from pathlib import Path
 
 import pytest
@@ -237,6 +238,8 @@ def test_a_ring_outlives_its_qp_and_cannot_be_mapped_from_elsewhere(client, serv
     with mmap.mmap(client.raw.cmd_fd, size, offset=offset) as again:
         a.close()
         again[:] = pattern(size)
+        # The ring is freed a grace period later. That must leave no trace in it either.
+        time.sleep(0.5)
         Qp(client)
         kept, written = again[:], pattern(size)
     assert [at for at in range(size) if kept[at] != written[at]] == []
