@@ -1,0 +1,75 @@
+// SPDX-License-Identifier: GPL-2.0
+
+#include <rdma/ib_cache.h>
+#include <rdma/ib_mad.h>
+#include <rdma/ib_verbs.h>
+#include <rdma/rdma_netlink.h>
+#include <rdma/uverbs_ioctl.h>
+
+struct ib_device *roxe_ib_device_get(struct ib_device *device)
+{
+	get_device(&device->dev);
+	return device;
+}
+
+void roxe_ib_device_put(struct ib_device *device)
+{
+	put_device(&device->dev);
+}
+
+bool roxe_ib_device_try_get(struct ib_device *device)
+{
+	return ib_device_try_get(device);
+}
+
+void roxe_ib_device_prepare(struct ib_device *device)
+{
+	ib_mark_name_assigned_by_user(device);
+	device->num_comp_vectors = num_possible_cpus();
+}
+
+struct ib_ucontext *roxe_udata_context(struct ib_udata *udata)
+{
+	return rdma_udata_to_uverbs_attr_bundle(udata)->context;
+}
+
+struct ib_udata *roxe_bundle_udata(struct uverbs_attr_bundle *bundle)
+{
+	return &bundle->driver_udata;
+}
+
+u16 roxe_udp_sport(u32 flow_label, u32 local_qpn, u32 remote_qpn)
+{
+	return rdma_get_udp_sport(flow_label, local_qpn, remote_qpn);
+}
+
+static ssize_t parent_show(struct device *dev, struct device_attribute *attr, char *buf)
+{
+	struct net_device *netdev = ib_device_get_netdev(rdma_device_to_ibdev(dev), 1);
+	ssize_t len = netdev ? sysfs_emit(buf, "%s\n", netdev->name) : -ENODEV;
+
+	dev_put(netdev);
+	return len;
+}
+static DEVICE_ATTR_RO(parent);
+
+static struct attribute *roxe_device_attrs[] = {
+	&dev_attr_parent.attr,
+	NULL
+};
+
+const struct attribute_group roxe_device_group = {
+	.attrs = roxe_device_attrs,
+};
+
+/* The log. Each `args` is a `core::fmt::Arguments`. */
+
+void roxe_log_debug(const struct ib_device *device, const void *args)
+{
+	pr_debug("roxe: %.*s: %pA\n", IB_DEVICE_NAME_MAX, device->name, args);
+}
+
+void roxe_log_ratelimited(const struct ib_device *device, const void *args)
+{
+	pr_info_ratelimited("roxe: %.*s: %pA\n", IB_DEVICE_NAME_MAX, device->name, args);
+}
