@@ -4,6 +4,7 @@
  * keep opaque.
  */
 
+#include "helpers/batch.c"
 #include "helpers/mem.c"
 #include "helpers/netdev.c"
 #include "helpers/rdma.c"

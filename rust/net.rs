@@ -3,6 +3,7 @@
 //! A UDP port on a netdev: sockets, routes, packets, and following the netdev's life.
 
 mod device;
+mod frame;
 mod port;
 mod registry;
 mod route;
@@ -15,6 +16,7 @@ pub use self::{
         NetDeviceInfo,
         Rtnl, //
     },
+    frame::Frame,
     port::{
         Port,
         Undelivered, //
@@ -24,8 +26,5 @@ pub use self::{
         Registry, //
     },
     route::Flow,
-    skb::{
-        Frame,
-        Skb, //
-    },
+    skb::Skb, //
 };

@@ -14,6 +14,38 @@ struct sk_buff *roxe_skb_alloc(unsigned int len)
 	return skb;
 }
 
+/*
+ * Adds `len` bytes, a page at most, to the end of an skb that is being built, and returns them.
+ * They come from the CPU's page fragments, which are reused without being cleared.
+ */
+void *roxe_skb_extend(struct sk_buff *skb, unsigned int len)
+{
+	int frags = skb_shinfo(skb)->nr_frags;
+	void *room = netdev_alloc_frag(len);
+	unsigned int offset;
+	struct page *page;
+
+	if (!room)
+		return NULL;
+	page = virt_to_head_page(room);
+	offset = room - page_address(page);
+	if (skb_can_coalesce(skb, frags, page, offset)) {
+		skb_coalesce_rx_frag(skb, frags - 1, len, len);
+		put_page(page);
+	} else if (frags < MAX_SKB_FRAGS) {
+		skb_add_rx_frag(skb, frags, page, offset, len, len);
+	} else {
+		put_page(page);
+		return NULL;
+	}
+	return room;
+}
+
+int roxe_skb_trim(struct sk_buff *skb, unsigned int len)
+{
+	return pskb_trim(skb, len);
+}
+
 /* Makes an skb that holds a whole IP packet ready for ip_local_out() or ip6_local_out(). */
 void roxe_skb_address(struct sk_buff *skb, struct dst_entry *dst, bool ipv6, u8 tos)
 {
@@ -24,29 +56,69 @@ void roxe_skb_address(struct sk_buff *skb, struct dst_entry *dst, bool ipv6, u8 
 	skb_dst_set(skb, dst_clone(dst));
 }
 
+/* Contiguous bytes of an skb, from offset `start` up to `end`. */
+struct roxe_skb_piece {
+	const u8 *data;
+	u32 start;
+	u32 end;
+};
+
+/* Returns the piece that has the byte at `offset`, or an empty one if that cannot be read. */
+struct roxe_skb_piece roxe_skb_piece(const struct sk_buff *skb, u32 offset)
+{
+	struct roxe_skb_piece piece = { skb->data, 0, skb_headlen(skb) };
+	const struct sk_buff *next;
+	u32 start;
+	int i;
+
+	for (i = 0; offset >= piece.end && i < skb_shinfo(skb)->nr_frags; i++) {
+		const skb_frag_t *frag = &skb_shinfo(skb)->frags[i];
+
+		piece.data = skb_frag_address_safe(frag);
+		piece.start = piece.end;
+		piece.end += skb_frag_size(frag);
+	}
+	if (offset < piece.end)
+		return piece.data ? piece : (struct roxe_skb_piece) {};
+
+	start = piece.end;
+	skb_walk_frags(skb, next) {
+		if (offset - start < next->len) {
+			piece = roxe_skb_piece(next, offset - start);
+			piece.start += start;
+			piece.end += start;
+			return piece;
+		}
+		start += next->len;
+	}
+	return (struct roxe_skb_piece) {};
+}
+
 /* What the driver needs of a received skb. */
 struct roxe_skb_info {
 	/* The netdev that it came in on, or the one under it if that is a VLAN. */
 	struct net_device *real_dev;
-	u8 *data;
+	struct roxe_skb_piece head;
 	u32 len;
-	u32 head_len;
 	u32 ifindex;
+	/* The size of its datagrams if it is a batch, or else 0. */
+	u16 batch;
 	bool loopback;
 };
 
 /* Moves the data of an skb from a UDP tunnel back to its IP header, and describes it. */
 struct roxe_skb_info roxe_skb_received(struct sk_buff *skb)
 {
+	const struct skb_shared_info *shared = skb_shinfo(skb);
 	struct net_device *dev = skb->dev;
 
 	__skb_push(skb, -skb_network_offset(skb));
 	return (struct roxe_skb_info) {
 		.real_dev = is_vlan_dev(dev) ? vlan_dev_real_dev(dev) : dev,
-		.data = skb->data,
+		.head = { skb->data, 0, skb_headlen(skb) },
 		.len = skb->len,
-		.head_len = skb_headlen(skb),
 		.ifindex = dev->ifindex,
+		.batch = shared->gso_type & SKB_GSO_UDP_L4 ? shared->gso_size : 0,
 		.loopback = dev->flags & IFF_LOOPBACK,
 	};
 }

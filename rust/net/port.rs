@@ -79,19 +79,28 @@ impl Port {
         netdev.set_membership(rtnl, group, join)
     }
 
-    /// Sends a complete IP packet that belongs to `flow`. The stack does not change its ID.
-    pub fn transmit(&self, bh: &Bh, flow: &Flow, mut frame: Frame) -> Result<(), Undelivered> {
+    /// Returns whether packets of `flow` may go in batches.
+    pub fn takes_batches(&self, bh: &Bh, flow: &Flow) -> bool {
+        let attachment = self.0.get(bh);
+        let dst = attachment.and_then(|attachment| attachment.routes.get(bh, flow));
+        // SAFETY: The route is valid until the next look-up on this CPU.
+        dst.is_some_and(|dst| unsafe { bindings::roxe_dst_takes_batches(dst.as_ptr()) })
+    }
+
+    /// Sends a complete IP packet that belongs to `flow`. The stack does not change its ID, and
+    /// counts on from there for the datagrams of a batch.
+    pub fn transmit(&self, bh: &Bh, flow: &Flow, frame: Frame) -> Result<(), Undelivered> {
         let routes = &self.0.get(bh).ok_or(Undelivered::NoRoute)?.routes;
-        let ipv6 = flow.is_ipv6();
-        if !frame.is_complete(ipv6) {
-            return Err(Undelivered::Refused);
-        }
+        let (ipv6, no_socket) = (flow.is_ipv6(), core::ptr::null_mut());
         let dst = routes.get(bh, flow).ok_or(Undelivered::NoRoute)?;
-        let (skb, no_socket) = (frame.into_raw(), core::ptr::null_mut());
+        let (skb, batch) = frame.into_raw(ipv6).ok_or(Undelivered::Refused)?;
         // SAFETY: The skb is ours and holds a whole packet of the route's family. The route is
         // valid until the skb has its own reference, and the namespace for the read-side section.
         let status = unsafe {
             bindings::roxe_skb_address(skb, dst.as_ptr(), ipv6, flow.traffic_class);
+            if let Some(size) = batch {
+                bindings::roxe_skb_batch(skb, size.get());
+            }
             match ipv6 {
                 true => bindings::ip6_local_out(routes.net(), no_socket, skb),
                 false => bindings::ip_local_out(routes.net(), no_socket, skb),

@@ -34,8 +34,12 @@ pub(super) struct Receiver<T> {
 
 /// # Invariants
 ///
-/// The value owns the tunnel socket, whose namespace is live.
-struct Socket(NonNull<bindings::sock>);
+/// The value owns the tunnel socket, whose namespace is live. `batches` is null, or what
+/// `roxe_batches_keep` returned for it.
+struct Socket {
+    sock: NonNull<bindings::sock>,
+    batches: *mut c_void,
+}
 
 // SAFETY: A socket may be released from any task.
 unsafe impl Send for Socket {}
@@ -45,8 +49,11 @@ unsafe impl Sync for Socket {}
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        // SAFETY: We own the socket. This clears its user data.
-        unsafe { bindings::udp_tunnel_sock_release(self.0.as_ptr()) };
+        // SAFETY: We own the socket and its hook. The release clears its user data.
+        unsafe {
+            bindings::roxe_batches_split(self.sock.as_ptr(), self.batches);
+            bindings::udp_tunnel_sock_release(self.sock.as_ptr());
+        }
     }
 }
 
@@ -82,9 +89,15 @@ impl<T: Endpoint> Sockets<T> {
         let mut bind = |ipv6| -> Result<Socket> {
             // SAFETY: The namespace is live.
             let sock = from_err_ptr(unsafe { bindings::roxe_udp_bind(net, T::UDP_PORT, ipv6) })?;
-            let socket = Socket(NonNull::new(sock).ok_or(ENOMEM)?);
+            let mut socket = Socket {
+                sock: NonNull::new(sock).ok_or(ENOMEM)?,
+                batches: core::ptr::null_mut(),
+            };
             // SAFETY: The socket is a new UDP one, and the user data is what `receive` expects.
-            unsafe { bindings::setup_udp_tunnel_sock(net, sock, &mut config) };
+            socket.batches = from_err_ptr(unsafe {
+                bindings::setup_udp_tunnel_sock(net, sock, &mut config);
+                bindings::roxe_batches_keep(sock)
+            })?;
             Ok(socket)
         };
         this.ipv4 = Some(bind(false)?);
@@ -126,11 +139,12 @@ impl<T: Endpoint> Sockets<T> {
 
     fn dispatch(receivers: &Table<Receiver<T>>, skb: &Skb, bh: &Bh) {
         let all = || {
-            let after = |number: u32| receivers.find(number.checked_add(1)?, false, bh);
-            iter::successors(receivers.find(0, false, bh), move |(number, _)| {
-                after(*number)
+            let mut from = 0;
+            iter::from_fn(move || {
+                let (number, receiver) = receivers.find(from, false, bh)?;
+                from = number.checked_add(1)?;
+                Some(receiver)
             })
-            .map(|(_, receiver)| receiver)
         };
         // A packet for a local address comes in on the loopback device, and one for a bond on the
         // bond. Only its address tells whose it is.

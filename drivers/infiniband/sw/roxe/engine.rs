@@ -12,6 +12,7 @@
 
 mod alarm;
 mod arrival;
+mod batch;
 mod describe;
 mod direct;
 mod inject;
@@ -22,6 +23,7 @@ mod receiving;
 mod requester_host;
 mod responder_host;
 mod sending;
+mod stream;
 mod tamper;
 mod transmit;
 mod turn;

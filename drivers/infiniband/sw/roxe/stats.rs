@@ -172,16 +172,29 @@ impl Tally<'_> {
     /// The same for a run that takes `len` bytes on the wire.
     #[inline(always)]
     pub(crate) fn run(&self, direction: Direction, run: &Run, len: u32) {
-        let sent = (Counter::SentPackets, Counter::SentBytes);
-        let received = (Counter::ReceivedPackets, Counter::ReceivedBytes);
-        let ((packets, bytes), name) = match direction {
-            Direction::Out => (sent, c"tx"),
-            Direction::In => (received, c"rx"),
-            Direction::DirectOut => (sent, c"tx_direct"),
-            Direction::DirectIn => (received, c"rx_direct"),
+        self.volume(direction, run.packets, len);
+        self.trace(direction, run);
+    }
+
+    /// Counts packets that take `len` bytes on the wire.
+    #[inline(always)]
+    pub(crate) fn volume(&self, direction: Direction, packets: u32, len: u32) {
+        let counters = match direction {
+            Direction::Out | Direction::DirectOut => (Counter::SentPackets, Counter::SentBytes),
+            _ => (Counter::ReceivedPackets, Counter::ReceivedBytes),
         };
-        self.add(packets, run.packets);
-        self.add(bytes, len);
+        self.add(counters.0, packets);
+        self.add(counters.1, len);
+    }
+
+    #[inline(always)]
+    pub(crate) fn trace(&self, direction: Direction, run: &Run) {
+        let name = match direction {
+            Direction::Out => c"tx",
+            Direction::In => c"rx",
+            Direction::DirectOut => c"tx_direct",
+            Direction::DirectIn => c"rx_direct",
+        };
         let operation = || operation(&run.body);
         trace::packet(
             self.link,

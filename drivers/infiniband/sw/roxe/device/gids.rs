@@ -64,6 +64,11 @@ impl Path {
         }
     }
 
+    /// Returns whether packets along both paths can share their IP and UDP headers.
+    pub(crate) fn is_beside(&self, other: &Self) -> bool {
+        self.envelope == other.envelope && self.ifindex == other.ifindex
+    }
+
     /// Returns whether a packet in `envelope` comes back along this path.
     pub(crate) fn is_reverse_of(&self, envelope: &Envelope) -> bool {
         self.envelope.source == envelope.destination && self.envelope.destination == envelope.source

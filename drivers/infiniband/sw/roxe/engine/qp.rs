@@ -7,6 +7,7 @@ use super::{
     inject::Target,
     receiving::RecvSide,
     sending::SendSide,
+    stream::Giver,
     turn::Turn, //
 };
 use crate::{
@@ -132,6 +133,8 @@ pub(crate) struct Qp {
     pub(super) served: Atomic<u32>,
     /// The peer's READs that wait for a worker, as of the last turn.
     pub(super) replies_due: Atomic<u32>,
+    /// Whether a request has come over the wire since the last doorbell.
+    pub(super) heard_request: Atomic<bool>,
     #[pin]
     pub(super) pager: Pager,
     pub(crate) seat: Seat,
@@ -177,6 +180,7 @@ impl Qp {
             counters,
             served: Atomic::new(0),
             replies_due: Atomic::new(0),
+            heard_request: Atomic::new(false),
             pager <- Pager::new(),
             seat,
             links <- ListLinks::new(),
@@ -251,7 +255,7 @@ impl Qp {
         let bh = Bh::disable();
         let qp = self.as_arc_borrow();
         // The receiving side goes last, so that it sees an error of the sending side at once.
-        Turn::run(qp, &bh, |visit| visit.send_turn())
+        Turn::run(qp, &bh, |visit| visit.send_turn(Giver::Worker))
             | Turn::run(qp, &bh, |visit| visit.receive_turn())
     }
 
@@ -267,7 +271,7 @@ impl Qp {
             trace::doorbell(&self.device.link, self.number.get(), || self.backlog());
             refused = !self.state().takes_sends() && visit.refuse_early_sends();
             // A QP that is in line already must not pass the others.
-            !refused && (self.seat.is_taken() || visit.send_turn())
+            !refused && (self.seat.is_taken() || visit.send_turn(Giver::Doorbell))
         });
         drop(bh);
 

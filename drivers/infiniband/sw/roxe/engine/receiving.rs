@@ -3,10 +3,14 @@
 //! The receiving side of a QP, and its turn.
 
 use super::{
+    arrival::Arrivals,
     parked::Parked,
     responder_host::Host,
     sending::Stop,
-    transmit::Backoff,
+    transmit::{
+        Backoff,
+        Departure, //
+    },
     turn::{
         Due,
         Visit, //
@@ -16,7 +20,8 @@ use super::{
 use crate::{
     device::Path,
     memory::Payload,
-    queue::Receive, //
+    queue::Receive,
+    stats::Direction, //
 };
 use kernel::{
     prelude::*,
@@ -142,20 +147,31 @@ impl Visit<'_> {
         side.responder.receive(&mut host, &packet.run)
     }
 
-    /// Takes a request from the wire and answers it. Returns whether that leaves work for a worker.
-    pub(super) fn take_request(&self, packet: &Packet, payload: &Payload<'_>) -> bool {
+    /// Takes requests from the wire, and then answers them all. Returns whether that leaves work
+    /// for a worker.
+    pub(super) fn take_requests(&self, arrivals: &mut Arrivals<'_>) -> bool {
         let side = &mut *self.qp.recv.lock(self.turn.bh);
-        if !self.admits(packet, side.path.as_ref()) {
+        let (mut admitted, mut result) = (false, Ok(()));
+        arrivals.take_alike(|packet, payload| {
+            // The port counts a packet for a group, once.
+            if packet.destination == self.qp.number {
+                self.tally.traffic(Direction::In, packet);
+            }
+            if !self.admits(packet, side.path.as_ref()) {
+                return;
+            }
+            (admitted, side.on_wire) = (true, true);
+            if !side.parked.is_empty() {
+                side.parked.park(self, packet, payload);
+            } else if self.execute(side, packet, payload) == 0 {
+                side.parked.park(self, packet, payload);
+                result = Err(self.later());
+            }
+        });
+        if !admitted {
             return false;
         }
-        side.on_wire = true;
-        let mut result = Ok(());
-        if !side.parked.is_empty() {
-            side.parked.park(self, packet, payload);
-        } else if self.execute(side, packet, payload) == 0 {
-            side.parked.park(self, packet, payload);
-            result = Err(self.later());
-        }
+        self.qp.heard_request.store(true, Relaxed);
         // READ data waits its turn if the QP is in line already.
         if self.qp.seat.is_taken() {
             self.turn.end();
@@ -243,17 +259,23 @@ impl Visit<'_> {
         let Some(path) = side.path.filter(|_| side.on_wire) else {
             return Ok(());
         };
+        let mut batch = None;
         let mut respond = || {
             while let Some((response, payload)) = self.next_response(side, false)? {
-                let packet = self.packet(&path, response.run);
-                let (sent, result) =
-                    self.transmit(&mut side.backoff, &path, &packet, side.mtu, &payload);
+                let departure = Departure {
+                    path: &path,
+                    packet: &self.packet(&path, response.run),
+                    mtu: side.mtu,
+                    payload: &payload,
+                    followed: side.responder.backlog() > 1,
+                };
+                let (sent, result) = self.transmit(&mut side.backoff, &mut batch, &departure);
                 side.responder.sent(&response, sent);
                 result?;
             }
             Ok(())
         };
-        let result = respond();
+        let result = respond().and(self.dispatch(&mut side.backoff, &mut batch, 0));
         self.qp.replies_due.store(side.responder.backlog(), Relaxed);
         result
     }

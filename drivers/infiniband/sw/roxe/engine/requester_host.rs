@@ -40,6 +40,8 @@ pub(super) struct Requests {
     pub(super) qkey: u32,
     /// The newest request, if a fault rule has hit it. The requester does not see it meanwhile.
     pub(super) plan: Option<Plan>,
+    /// Whether the newest request asks for a completion.
+    pub(super) signaled: bool,
 }
 
 pub(super) struct Host<'a> {
@@ -85,6 +87,7 @@ impl Host<'_> {
         };
         let wqe = self.requests.fetched.fetch(&qp.sq, &fetcher)?;
         self.visit.tally.add(Counter::SendWrs, 1);
+        self.requests.signaled = wqe.signaled || qp.signal_all;
         if qp.device.faults.are_armed() {
             self.requests.plan = self.visit.plan(index, &wqe.request);
         }

@@ -3,10 +3,19 @@
 //! The sending side of a QP, and its turn.
 
 use super::{
+    arrival::Arrivals,
+    batch::Batch,
     direct::Neighbour,
     parked::Parked,
     requester_host::Requests,
-    transmit::Backoff,
+    stream::{
+        Giver,
+        Stream, //
+    },
+    transmit::{
+        Backoff,
+        Departure, //
+    },
     turn::{
         Due,
         Visit, //
@@ -15,8 +24,8 @@ use super::{
 };
 use crate::{
     device::Path,
-    memory::Payload,
-    queue::Fetched, //
+    queue::Fetched,
+    stats::Direction, //
 };
 use kernel::{
     prelude::*,
@@ -39,8 +48,7 @@ use roxe_proto::{
         Step,
         Wait, //
     },
-    run::Service,
-    wire::Packet, //
+    run::Service, //
 };
 
 /// What the send lock guards.
@@ -54,6 +62,7 @@ pub(super) struct SendSide {
     /// Whether the last run went as packets.
     pub(super) on_wire: bool,
     pub(super) backoff: Backoff,
+    pub(super) stream: Stream,
     /// Responses that wait for a page.
     pub(super) parked: Parked,
     /// In SQD until the send queue has drained: whether to report that.
@@ -88,12 +97,14 @@ impl SendSide {
                 fetched: Fetched::new(parts.sq.shape)?,
                 qkey: 0,
                 plan: None,
+                signaled: false,
             },
             attributes,
             mtu: Mtu::MAX,
             path: None,
             on_wire: false,
             backoff: Backoff::default(),
+            stream: Stream::default(),
             parked: Parked::default(),
             draining: None,
             stop: Stop::IDLE,
@@ -104,7 +115,7 @@ impl SendSide {
     pub(super) fn reset(&mut self, parts: &Parts) {
         (self.attributes, self.mtu, self.path) = (QpAttributes::default(), Mtu::MAX, None);
         self.discard_requests(parts);
-        self.backoff = Backoff::default();
+        (self.backoff, self.stream) = Default::default();
         self.parked = Parked::default();
         self.draining = None;
         self.stop = Stop::IDLE;
@@ -165,11 +176,16 @@ impl<'a> Visit<'a> {
     }
 
     /// Sends, resends or flushes. Returns whether it left work that could go on.
-    pub(super) fn send_turn(&self) -> bool {
+    #[inline]
+    pub(super) fn send_turn(&self, giver: Giver) -> bool {
         let mut neighbour = Neighbour::default();
         loop {
             let mut side = self.qp.send.lock(self.turn.bh);
+            if side.on_wire && giver == Giver::Doorbell && self.leaves_to_worker(&mut side) {
+                return true;
+            }
             let stop = self.send_locked(&mut side, &mut neighbour);
+            side.stream.note_turn(giver, self.turn.steps_taken());
             drop(side);
             neighbour.finish();
             if let Some(stop) = stop {
@@ -186,7 +202,12 @@ impl<'a> Visit<'a> {
     ) -> Option<Stop> {
         let mut stop = Some(Stop::IDLE);
         if matches!(self.qp.state(), State::Rts | State::Sqd) {
-            stop = self.send(side, neighbour).err().flatten();
+            let mut batch = None;
+            stop = self.send(side, neighbour, &mut batch).err().flatten();
+            if batch.is_some() {
+                // A stall sets the alarm, which is all that the requests still to come need.
+                let _ = self.dispatch(&mut side.backoff, &mut batch, 0);
+            }
             // The fault gets the QP its next turn. Until then, a deadline could only spin.
             if stop != Some(Stop::Page) {
                 self.wake_at(side.requester.deadline(&mut side.requests.host(self)));
@@ -222,7 +243,12 @@ impl<'a> Visit<'a> {
     }
 
     /// Sends until something stops it, which is the error.
-    fn send(&self, side: &mut SendSide, neighbour: &mut Neighbour<'a>) -> Result<(), Option<Stop>> {
+    fn send(
+        &self,
+        side: &mut SendSide,
+        neighbour: &mut Neighbour<'a>,
+        batch: &mut Option<Batch>,
+    ) -> Result<(), Option<Stop>> {
         let SendSide {
             parked,
             requester,
@@ -251,7 +277,7 @@ impl<'a> Visit<'a> {
                 },
                 _ if self.turn.is_over() => return Err(Some(Stop::Worker)),
                 Step::Again => self.turn.spend(1, 0),
-                Step::Send(outgoing) => self.send_run(side, &outgoing, direct, neighbour)?,
+                Step::Send(outgoing) => self.send_run(side, &outgoing, direct, neighbour, batch)?,
             }
         }
     }
@@ -273,6 +299,7 @@ impl<'a> Visit<'a> {
         outgoing: &Outgoing,
         direct: bool,
         neighbour: &mut Neighbour<'a>,
+        batch: &mut Option<Batch>,
     ) -> Result<(), Option<Stop>> {
         let Outgoing {
             run, index, offset, ..
@@ -295,8 +322,14 @@ impl<'a> Visit<'a> {
                 if !side.on_wire {
                     return self.hand_over(side, outgoing, &packet, neighbour);
                 }
-                let (sent, result) =
-                    self.transmit(&mut side.backoff, &path, &packet, side.mtu, &payload);
+                let departure = Departure {
+                    path: &path,
+                    packet: &packet,
+                    mtu: side.mtu,
+                    payload: &payload,
+                    followed: !run.last || self.qp.sq.posted_since(index) > 1,
+                };
+                let (sent, result) = self.transmit(&mut side.backoff, batch, &departure);
                 side.requester
                     .sent(&mut side.requests.host(self), outgoing, sent);
                 return Ok(result?);
@@ -318,16 +351,24 @@ impl<'a> Visit<'a> {
         }
     }
 
-    /// Takes a response from the wire. Returns whether that leaves work for a worker.
-    pub(super) fn take_response(&self, packet: &Packet, payload: &Payload<'_>) -> bool {
+    /// Takes responses from the wire. Returns whether that leaves work for a worker.
+    pub(super) fn take_responses(&self, arrivals: &mut Arrivals<'_>) -> bool {
         let side = &mut *self.qp.send.lock(self.turn.bh);
-        if !self.admits(packet, side.path.as_ref()) {
+        let mut admitted = false;
+        arrivals.take_alike(|packet, payload| {
+            self.tally.traffic(Direction::In, packet);
+            if !self.admits(packet, side.path.as_ref()) {
+                return;
+            }
+            admitted = true;
+            self.tally.add(Counter::Responses, 1);
+            let host = &mut side.requests.host_for(self, payload);
+            if !side.parked.is_empty() || side.requester.receive(host, &packet.run) == 0 {
+                side.parked.park(self, packet, payload);
+            }
+        });
+        if !admitted {
             return false;
-        }
-        self.tally.add(Counter::Responses, 1);
-        let host = &mut side.requests.host_for(self, payload);
-        if !side.parked.is_empty() || side.requester.receive(host, &packet.run) == 0 {
-            side.parked.park(self, packet, payload);
         }
         // Sending from here would let one stream keep the softirq busy, past the FIFO's order.
         self.turn.end();

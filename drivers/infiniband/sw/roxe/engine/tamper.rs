@@ -28,7 +28,6 @@ use roxe_proto::{
         Occasion,
         Op, //
     },
-    run::Body,
     time::Time,
     wire::ICRC_LEN,
 };
@@ -90,14 +89,9 @@ impl Visit<'_> {
 
     /// Sends a packet as the rules say.
     #[cold]
-    pub(super) fn tamper(
-        &self,
-        path: &Path,
-        body: &Body,
-        mut frame: Frame,
-    ) -> Result<(), Undelivered> {
+    pub(super) fn tamper(&self, path: &Path, op: Op, mut frame: Frame) -> Result<(), Undelivered> {
         let (qp, bh) = (self.qp, self.turn.bh);
-        let action = qp.decide(Occasion::Packet(Op::of(body)), bh);
+        let action = qp.decide(Occasion::Packet(op), bh);
         let overtaken = qp.take_held(bh, |packet| packet.gives_way);
         let result = match action {
             Some(Action::Drop) => Ok(()),
@@ -113,7 +107,7 @@ impl Visit<'_> {
                 })
             }
             Some(Action::Corrupt) => {
-                if let Some(byte) = frame.bytes().iter_mut().nth_back(ICRC_LEN as usize) {
+                if let Some(byte) = frame.head().iter_mut().nth_back(ICRC_LEN as usize) {
                     *byte ^= 1;
                 }
                 self.emit(path, frame)
@@ -128,7 +122,7 @@ impl Visit<'_> {
 
     fn count_if_unsent(&self, result: Result<(), Undelivered>) {
         if let Err(reason) = result {
-            self.count_unsent(reason);
+            self.count_unsent(reason, 1);
         }
     }
 

@@ -3,6 +3,11 @@
 //! Runs become packets.
 
 use super::{
+    batch::{
+        Batch,
+        Purpose,
+        Unwritten, //
+    },
     sending::Stop,
     turn::Visit, //
 };
@@ -11,24 +16,17 @@ use crate::{
     memory::Payload,
     stats::Direction, //
 };
-use roxe_kernel::{
-    mem::Range,
-    net::{
-        Frame,
-        Undelivered, //
-    },
+use roxe_kernel::net::{
+    Frame,
+    Undelivered, //
 };
 use roxe_proto::{
     counter::Counter,
-    memory::Fault,
+    faults::Op,
     number::Mtu,
     run::Run,
     time::Time,
-    wire::{
-        Invariant,
-        Packet,
-        MAX_HEADERS, //
-    },
+    wire::Packet, //
 };
 
 /// Waits out a full queue, so that it costs a pause and not a window of resends.
@@ -53,37 +51,14 @@ impl Backoff {
     }
 }
 
-/// Returns the CRC of a packet's headers up to the end of the BTH, and their length.
-pub(super) fn start_icrc(head: &[u8]) -> Option<(u32, usize)> {
-    let invariant = Invariant::new(head)?;
-    Some((
-        Range::from(invariant.bytes()).crc32(u32::MAX),
-        invariant.covers(),
-    ))
-}
-
-/// Builds one packet. The ICRC is taken over the copy, which no one else can change.
-fn build(packet: &Packet, payload: &Payload<'_>, from: u32) -> Result<Option<Frame>, Fault> {
-    let Some(mut frame) = u16::try_from(packet.wire_len()).ok().and_then(Frame::new) else {
-        return Ok(None);
-    };
-    let mut append = |bytes: Range<'_>| frame.append(bytes).ok_or(Fault::Later);
-    append(packet.emit(&mut [0; MAX_HEADERS]).into())?;
-    payload.read(from, packet.run.len, &mut append)?;
-    append(
-        [0; 3]
-            .get(..packet.pad() as usize)
-            .unwrap_or_default()
-            .into(),
-    )?;
-
-    let bytes = &*frame.bytes();
-    let (crc, covered) = start_icrc(bytes).ok_or(Fault::Later)?;
-    let icrc = !Range::from(bytes.get(covered..).unwrap_or_default()).crc32(crc);
-    frame
-        .append(icrc.to_le_bytes().as_slice().into())
-        .ok_or(Fault::Later)?;
-    Ok(Some(frame))
+/// A run on its way to the wire.
+pub(super) struct Departure<'a> {
+    pub(super) path: &'a Path,
+    pub(super) packet: &'a Packet,
+    pub(super) mtu: Mtu,
+    pub(super) payload: &'a Payload<'a>,
+    /// Whether another run is likely to follow in this turn, and may share a batch with this one.
+    pub(super) followed: bool,
 }
 
 impl Visit<'_> {
@@ -99,13 +74,14 @@ impl Visit<'_> {
     }
 
     /// Sends a run as packets. Returns how many are gone, sent or lost, and what stopped the rest.
+    ///
+    /// The last of a run that is followed may stay in `batch`, for [`Self::dispatch`] to send
+    /// before the caller drops its lock.
     pub(super) fn transmit(
         &self,
         backoff: &mut Backoff,
-        path: &Path,
-        whole: &Packet,
-        mtu: Mtu,
-        payload: &Payload<'_>,
+        batch: &mut Option<Batch>,
+        run: &Departure<'_>,
     ) -> (u32, Result<(), Stop>) {
         if backoff.until.is_some_and(|until| self.now() < until) {
             self.wake_at(backoff.until);
@@ -113,32 +89,124 @@ impl Visit<'_> {
         }
         backoff.until = None;
 
-        for index in 0..whole.run.packets {
-            let run = whole.run.slice(index, 1, mtu);
-            let packet = Packet { run, ..*whole };
-            self.turn.spend(1, run.len);
-            let Ok(frame) = build(&packet, payload, mtu.span(index)) else {
-                return (index, Err(self.later()));
-            };
-            match frame.ok_or(Undelivered::Full).and_then(|frame| {
-                match self.qp.device.faults.are_armed() {
-                    true => self.tamper(path, &run.body, frame),
-                    false => self.emit(path, frame),
+        let mut gone = 0;
+        let result = self.write_run(backoff, batch, run, &mut gone);
+        (gone, result)
+    }
+
+    fn write_run(
+        &self,
+        backoff: &mut Backoff,
+        batch: &mut Option<Batch>,
+        run: &Departure<'_>,
+        gone: &mut u32,
+    ) -> Result<(), Stop> {
+        let (whole, purpose) = (run.packet.run, self.purpose(run, batch.is_some()));
+        // Sends the batch, which holds the run's packets from `gone` up to `end`.
+        let mut dispatch = |backoff: &mut Backoff, batch: &mut Option<Batch>, end: u32| {
+            self.dispatch(backoff, batch, end.saturating_sub(*gone))?;
+            *gone = end;
+            Ok(())
+        };
+        let diverges = |open: &Batch| purpose != open.purpose || !open.path.is_beside(run.path);
+        if batch.as_ref().is_some_and(diverges) {
+            dispatch(backoff, batch, 0)?;
+        }
+
+        let mut packet = *run.packet;
+        for index in 0..whole.packets {
+            packet.run = whole.slice(index, 1, run.mtu);
+            self.turn.spend(1, packet.run.len);
+            if !batch
+                .as_ref()
+                .is_some_and(|open| open.has_room_for(&packet))
+            {
+                dispatch(backoff, batch, index)?;
+                *batch = Batch::new(run.path, purpose, &packet);
+            }
+            let open = batch.as_mut().ok_or(Unwritten::NoMemory);
+            match open.and_then(|open| open.write(&packet, run.payload, run.mtu.span(index))) {
+                Ok(()) => self.tally.trace(Direction::Out, &packet.run),
+                Err(unwritten) => {
+                    dispatch(backoff, batch, index)?;
+                    match unwritten {
+                        Unwritten::NoPayload => return Err(self.later()),
+                        Unwritten::NoMemory => self.not_sent(backoff, Undelivered::Full, 1, 1)?,
+                    }
+                    dispatch(backoff, batch, index.saturating_add(1))?;
                 }
-            }) {
-                Ok(()) => {
-                    backoff.tries = 0;
-                    self.tally.traffic(Direction::Out, &packet);
-                }
-                Err(Undelivered::Full) if backoff.start(self.now()) => {
-                    self.tally.add(Counter::TxStalls, 1);
-                    self.wake_at(backoff.until);
-                    return (index, Err(Stop::Netdev));
-                }
-                Err(reason) => self.count_unsent(reason),
             }
         }
-        (whole.run.packets, Ok(()))
+        if !run.followed || purpose != Purpose::Several {
+            return dispatch(backoff, batch, whole.packets);
+        }
+        *gone = whole.packets;
+        Ok(())
+    }
+
+    /// Chooses how the packets of a run are framed. `joining` says that a batch is open.
+    #[inline(always)]
+    fn purpose(&self, run: &Departure<'_>, joining: bool) -> Purpose {
+        if self.qp.device.faults.are_armed() {
+            return Purpose::Tampering(Op::of(&run.packet.run.body));
+        }
+        let several = joining || run.followed || run.packet.run.packets > 1;
+        match several && self.takes_batches(run.path) {
+            true => Purpose::Several,
+            false => Purpose::Single,
+        }
+    }
+
+    pub(super) fn takes_batches(&self, path: &Path) -> bool {
+        let port = &self.qp.device.port;
+        !path.envelope.is_multicast() && port.takes_batches(self.turn.bh, &path.flow())
+    }
+
+    /// Sends the batch, if there is one. After an error, the caller sends its last `own` again.
+    pub(super) fn dispatch(
+        &self,
+        backoff: &mut Backoff,
+        batch: &mut Option<Batch>,
+        own: u32,
+    ) -> Result<(), Stop> {
+        let Some(batch) = batch.take().filter(|batch| batch.layout.packets() > 0) else {
+            return Ok(());
+        };
+        let (path, purpose, layout) = (batch.path, batch.purpose, batch.layout);
+        let frame = batch.finish().ok_or(Undelivered::Refused);
+        let result = frame.and_then(|frame| match purpose {
+            Purpose::Tampering(op) => self.tamper(&path, op, frame),
+            _ => self.emit(&path, frame),
+        });
+        let packets = layout.packets().into();
+        if let Err(reason) = result {
+            return self.not_sent(backoff, reason, packets, own);
+        }
+        backoff.tries = 0;
+        self.tally
+            .volume(Direction::Out, packets, layout.wire_len());
+        Ok(())
+    }
+
+    /// Counts `packets` as lost, but for the last `own` of them if a full queue can be waited out.
+    #[cold]
+    fn not_sent(
+        &self,
+        backoff: &mut Backoff,
+        reason: Undelivered,
+        packets: u32,
+        own: u32,
+    ) -> Result<(), Stop> {
+        if reason != Undelivered::Full || !backoff.start(self.now()) {
+            self.count_unsent(reason, packets);
+            return Ok(());
+        }
+        if packets > own {
+            self.count_unsent(reason, packets.saturating_sub(own));
+        }
+        self.tally.add(Counter::TxStalls, 1);
+        self.wake_at(backoff.until);
+        Err(Stop::Netdev)
     }
 
     pub(super) fn emit(&self, path: &Path, frame: Frame) -> Result<(), Undelivered> {
@@ -149,12 +217,12 @@ impl Visit<'_> {
         device.port.transmit(self.turn.bh, &path.flow(), frame)
     }
 
-    pub(super) fn count_unsent(&self, reason: Undelivered) {
+    pub(super) fn count_unsent(&self, reason: Undelivered, packets: u32) {
         let counter = match reason {
             Undelivered::NoRoute => Counter::TxDropNoRoute,
             Undelivered::Full | Undelivered::Refused => Counter::TxDropRefused,
         };
-        self.tally.add(counter, 1);
-        self.tally.add(Counter::SendErr, 1);
+        self.tally.add(counter, packets);
+        self.tally.add(Counter::SendErr, packets);
     }
 }

@@ -102,6 +102,10 @@ impl Turn<'_> {
         self.bytes.set(self.bytes.get().saturating_sub(bytes));
     }
 
+    pub(super) fn steps_taken(&self) -> u32 {
+        TURN_STEPS.saturating_sub(self.steps.get())
+    }
+
     /// Uses up the turn, so that what follows finds out whether there is work but does none.
     pub(super) fn end(&self) {
         self.bytes.set(0);

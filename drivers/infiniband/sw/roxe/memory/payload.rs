@@ -89,8 +89,8 @@ impl Payload<'_> {
             }
             Self::Remote(scope, span) => scope.read(Place::Remote(span.skip(from).take(len)), each),
             Self::Packet(skb, start) => {
-                let start = start.saturating_add(from) as usize;
-                skb.pieces(start, len as usize, each).ok_or(Fault::Later)?
+                let start = start.saturating_add(from);
+                skb.pieces(start, len, each).ok_or(Fault::Later)?
             }
         }
     }

@@ -2,6 +2,7 @@
 
 //! Packets as bytes: IP, UDP, the transport headers, padding and the ICRC.
 
+pub mod batch;
 mod bytes;
 mod envelope;
 mod opcode;
@@ -100,7 +101,7 @@ impl Packet {
     /// Writes the headers of a run of one packet, and returns them.
     ///
     /// The payload, [`Self::pad`] zeros and the ICRC follow.
-    pub fn emit<'a>(&self, buffer: &'a mut [u8; MAX_HEADERS]) -> &'a [u8] {
+    pub fn emit<'a>(&self, buffer: &'a mut [u8; MAX_HEADERS]) -> &'a mut [u8] {
         let mut writer = Writer::new(buffer);
         self.envelope.emit(&mut writer, self.wire_len());
         transport::emit(&mut writer, self);
@@ -115,12 +116,25 @@ impl Packet {
     /// Returns the bytes that the packets of the run take, each from its IP header to its ICRC.
     #[inline(always)]
     pub fn wire_len(&self) -> u32 {
-        let each = self.envelope.len().saturating_add(transport::BTH_LEN);
+        let each = self
+            .envelope
+            .header_len()
+            .saturating_add(transport::BTH_LEN);
         each.saturating_add(ICRC_LEN)
             .saturating_mul(self.run.packets)
             .saturating_add(transport::extension_len(&self.run))
             .saturating_add(self.run.len)
             .saturating_add(self.pad())
+    }
+
+    /// Returns the bytes before the payload of a run of one packet.
+    #[inline(always)]
+    pub fn header_len(&self) -> u32 {
+        let fixed = self
+            .envelope
+            .header_len()
+            .saturating_add(transport::BTH_LEN);
+        fixed.saturating_add(transport::extension_len(&self.run))
     }
 
     /// Returns the bytes that start the receive buffer of a datagram.

@@ -168,6 +168,10 @@ impl CompletionQueue {
         !mem::replace(&mut self.inner.lock().overrun, true)
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.inner.lock().len() == 0
+    }
+
     pub(crate) fn has_overrun(&self) -> bool {
         self.inner.lock().overrun
     }

@@ -66,7 +66,7 @@ impl<'a> Writer<'a> {
         self.bytes(value.to_be_bytes());
     }
 
-    pub(super) fn finish(self) -> &'a [u8] {
-        self.buffer.get(..self.len).unwrap_or_default()
+    pub(super) fn finish(self) -> &'a mut [u8] {
+        self.buffer.get_mut(..self.len).unwrap_or_default()
     }
 }

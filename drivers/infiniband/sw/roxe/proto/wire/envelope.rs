@@ -19,9 +19,9 @@ pub const GRH_LEN: usize = 40;
 
 const PROTOCOL_UDP: u8 = 17;
 const DONT_FRAGMENT: u16 = 0x4000;
-const IPV4_LEN: u32 = 20;
-const IPV6_LEN: u32 = 40;
-const UDP_LEN: u32 = 8;
+pub(super) const IPV4_LEN: u32 = 20;
+pub(super) const IPV6_LEN: u32 = 40;
+pub(super) const UDP_LEN: u32 = 8;
 const FLOW_LABEL_MASK: u32 = 0xf_ffff;
 
 /// A GID is an IPv6 address, or an IPv4 address mapped into one.
@@ -69,7 +69,7 @@ impl Envelope {
     }
 
     /// Returns the length of both headers.
-    pub(super) const fn len(&self) -> u32 {
+    pub const fn header_len(&self) -> u32 {
         self.ip_len().saturating_add(UDP_LEN)
     }
 

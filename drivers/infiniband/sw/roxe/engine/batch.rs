@@ -1,0 +1,153 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Packets are written into a frame: one, or as many as can cross the IP stack together.
+
+use crate::{
+    device::Path,
+    memory::Payload, //
+};
+use roxe_kernel::{
+    mem::Range,
+    net::Frame, //
+};
+use roxe_proto::{
+    faults::Op,
+    memory::Fault,
+    wire::{
+        batch::{
+            self,
+            Layout, //
+        },
+        Invariant,
+        Packet,
+        MAX_HEADERS, //
+    },
+};
+
+/// The longest packet that is allocated in one piece with its skb. The kernel may clear such
+/// memory first, so the payload of a longer one goes into page fragments.
+const SMALL: u16 = 256;
+
+/// What a frame is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Single,
+    Several,
+    /// One packet of this operation, which a fault rule may change or copy.
+    Tampering(Op),
+}
+
+/// Why a packet was not written.
+pub(super) enum Unwritten {
+    NoMemory,
+    /// Its payload has gone since it was checked.
+    NoPayload,
+}
+
+pub(super) struct Batch {
+    frame: Frame,
+    pub(super) path: Path,
+    pub(super) purpose: Purpose,
+    pub(super) layout: Layout,
+}
+
+/// Returns the CRC of a packet's headers up to the end of the BTH, and their length.
+#[inline]
+pub(super) fn start_icrc(head: &[u8]) -> Option<(u32, usize)> {
+    let invariant = Invariant::new(head)?;
+    Some((
+        Range::from(invariant.bytes()).crc32(u32::MAX),
+        invariant.covers(),
+    ))
+}
+
+impl Batch {
+    /// Allocates an empty frame, whose first packet will be `first`.
+    pub(super) fn new(path: &Path, purpose: Purpose, first: &Packet) -> Option<Self> {
+        let len = u16::try_from(first.wire_len()).ok()?;
+        let head = match purpose {
+            Purpose::Single | Purpose::Several if len > SMALL => first.header_len() as u16,
+            _ => len,
+        };
+        let expected = match purpose {
+            Purpose::Several => batch::MAX_LEN,
+            _ => len,
+        };
+        Some(Self {
+            frame: Frame::new(head, expected)?,
+            path: *path,
+            purpose,
+            layout: Layout::default(),
+        })
+    }
+
+    #[inline(always)]
+    fn layout_with(&self, packet: &Packet) -> Option<Layout> {
+        let len = u16::try_from(packet.wire_len()).ok()?;
+        self.layout.with(len, packet.envelope.header_len() as u16)
+    }
+
+    /// Returns whether `packet`, which goes the batch's way, can join it.
+    #[inline(always)]
+    pub(super) fn has_room_for(&self, packet: &Packet) -> bool {
+        self.purpose == Purpose::Several && self.layout_with(packet).is_some()
+    }
+
+    /// Adds a packet. After an error, the batch can only be finished.
+    ///
+    /// The ICRC is taken over the copy, which no one else can change and which is in the cache.
+    pub(super) fn write(
+        &mut self,
+        packet: &Packet,
+        payload: &Payload<'_>,
+        from: u32,
+    ) -> Result<(), Unwritten> {
+        let mut full = false;
+        let layout = self.layout_with(packet).ok_or(Unwritten::NoMemory)?;
+        let mut crc = self.write_headers(packet).ok_or(Unwritten::NoMemory)?;
+        let copied = payload.read(from, packet.run.len, &mut |piece| {
+            let sum = |copy: &[u8]| crc = Range::from(copy).crc32(crc);
+            full = self.frame.append(piece, sum).is_none();
+            (!full).then_some(()).ok_or(Fault::Later)
+        });
+        match copied {
+            Ok(()) => self.write_trailer(packet, crc).ok_or(Unwritten::NoMemory)?,
+            Err(_) if full => return Err(Unwritten::NoMemory),
+            Err(_) => return Err(Unwritten::NoPayload),
+        }
+        self.layout = layout;
+        Ok(())
+    }
+
+    /// Returns the CRC so far.
+    #[inline(always)]
+    fn write_headers(&mut self, packet: &Packet) -> Option<u32> {
+        let mut buffer = [0; MAX_HEADERS];
+        let head = packet.emit(&mut buffer);
+        let (index, mut shared) = (self.layout.packets(), 0);
+        if index > 0 {
+            batch::single_out(head, index, packet.wire_len() as u16)?;
+            shared = batch::shared_len(head)?;
+        }
+        self.frame.append(head.get(shared..)?.into(), |_| ())?;
+        let (crc, covered) = start_icrc(head)?;
+        Some(Range::from(head.get(covered..)?).crc32(crc))
+    }
+
+    #[inline(always)]
+    fn write_trailer(&mut self, packet: &Packet, crc: u32) -> Option<()> {
+        let pad = packet.pad() as usize;
+        let [a, b, c, d] = (!Range::from([0; 3].get(..pad)?).crc32(crc)).to_le_bytes();
+        let trailer = [0, 0, 0, a, b, c, d];
+        let trailer = trailer.get(3usize.saturating_sub(pad)..)?;
+        self.frame.append(trailer.into(), |_| ())
+    }
+
+    /// Returns the frame, with the packets that were written whole.
+    #[inline]
+    pub(super) fn finish(mut self) -> Option<Frame> {
+        self.frame
+            .finish(self.layout.size(), self.layout.stride())?;
+        Some(self.frame)
+    }
+}
