@@ -363,16 +363,16 @@ class Qp(_Receiver):
             raise AssertionError(f"{request} ended in {completion}")
         return completion
 
-    def _membership(self, call: Any, group: str) -> int:
-        return int(call(native.pointer(self.raw), IPv6Address(gid_of(group)).packed, 0))
+    def _membership(self, call: Any, group: str, lid: int) -> int:
+        return int(call(native.pointer(self.raw), IPv6Address(gid_of(group)).packed, lid))
 
-    def attach(self, group: str) -> int:
+    def attach(self, group: str, lid: int = 0) -> int:
         """Attach to the multicast group with that IP address; return 0 or an errno."""
-        self.host._undo.callback(lambda: native.pointer(self.raw) and self.detach(group))
-        return self._membership(native.ibverbs.ibv_attach_mcast, group)
+        self.host._undo.callback(lambda: native.pointer(self.raw) and self.detach(group, lid))
+        return self._membership(native.ibverbs.ibv_attach_mcast, group, lid)
 
-    def detach(self, group: str) -> int:
-        return self._membership(native.ibverbs.ibv_detach_mcast, group)
+    def detach(self, group: str, lid: int = 0) -> int:
+        return self._membership(native.ibverbs.ibv_detach_mcast, group, lid)
 
 
 def join(a: Qp, b: Qp, **values: Any) -> tuple[Qp, Qp]:

@@ -61,6 +61,15 @@ def test_an_attached_qp_cannot_be_destroyed_and_keeps_working(host):
     assert qp.rcq.next().status == Status.SUCCESS
 
 
+def test_a_second_lid_cannot_keep_a_qp_attached_for_ever(host):
+    qp = member(host, GROUPS[4])
+    again = qp.attach(GROUPS[4], lid=0xC001)
+    assert qp.detach(GROUPS[4]) == 0
+    qp.detach(GROUPS[4], lid=0xC001)
+    qp.close()
+    assert again == errno.EEXIST
+
+
 def test_bad_attachments_are_refused(host):
     assert Qp(host, Type.RC).attach(GROUPS[6]) == errno.EINVAL
     assert Qp(host, Type.UD).attach(host.device.address(6)) == errno.EINVAL

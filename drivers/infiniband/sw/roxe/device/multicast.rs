@@ -74,8 +74,10 @@ impl Groups {
         Rtnl::with(|rtnl| {
             let known = self.members(group, &Bh::disable());
             let mut members = known.unwrap_or(Members([Members::FREE; MAX_MEMBERS as usize]));
+            // The core passes on a second attachment if its LID differs, and counts each that
+            // succeeds. The QP can be destroyed only after as many detachments have succeeded.
             if members.iter().any(|member| member == qp) {
-                return Ok(());
+                return Err(EEXIST);
             }
             let count = members.iter().count().saturating_add(1) as u32;
             device.check_limit("max_mcast_qp_attach", MAX_MEMBERS, count)?;
