@@ -10,7 +10,7 @@ use super::{
         status,
         Object, //
     },
-    qp,
+    qp::QpObject,
     Device,
     Qp, //
 };
@@ -159,7 +159,12 @@ unsafe extern "C" fn counter_bind_qp<D: Device>(
     _port: u32,
 ) -> c_int {
     // SAFETY: By the contract, and the core holds the counter's mutex.
-    let (slot, qp) = unsafe { (&mut *SetObject::<D>::data_ptr(counter), qp::data::<D>(raw)) };
+    let (slot, qp) = unsafe {
+        (
+            &mut *SetObject::<D>::data_ptr(counter),
+            QpObject::<D>::data(raw),
+        )
+    };
     // SAFETY: By the contract.
     let device = unsafe { device::data::<D>((*counter).device) };
     let set = slot
@@ -178,7 +183,7 @@ unsafe extern "C" fn counter_bind_qp<D: Device>(
 unsafe extern "C" fn counter_unbind_qp<D: Device>(raw: *mut bindings::ib_qp, _port: u32) -> c_int {
     // SAFETY: By the contract.
     unsafe {
-        qp::data::<D>(raw).bind_counters(None);
+        QpObject::<D>::data(raw).bind_counters(None);
         (*raw).counter = ptr::null_mut();
     }
     0

@@ -131,15 +131,7 @@ pub trait Cq<D: Device>: Sized + Send + Sync {
     fn arm(&self, solicited_only: bool) -> bool;
 }
 
-type CqObject<D> = Object<bindings::ib_cq, WithEvents<<D as Device>::Cq>>;
-
-/// # Safety
-///
-/// `raw` is a CQ of a `D` that is not destroyed during `'a`.
-pub(super) unsafe fn data<'a, D: Device>(raw: *mut bindings::ib_cq) -> &'a D::Cq {
-    // SAFETY: By the safety requirements.
-    &unsafe { CqObject::<D>::get(raw) }.data
-}
+pub(super) type CqObject<D> = Object<bindings::ib_cq, WithEvents<<D as Device>::Cq>>;
 
 pub(super) fn install<D: Device>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_cq = CqObject::<D>::SIZE;
@@ -198,7 +190,7 @@ unsafe extern "C" fn resize_user_cq<D: Device>(
     udata: *mut bindings::ib_udata,
 ) -> c_int {
     // SAFETY: By the contract.
-    let (cq, user) = unsafe { (data::<D>(raw), UserData::from_raw(udata)) };
+    let (cq, user) = unsafe { (CqObject::<D>::data(raw), UserData::from_raw(udata)) };
     let capacity = user.ok_or(EINVAL).and_then(|user| cq.resize(entries, user));
     // SAFETY: By the contract this field is the driver's to set.
     status(capacity.map(|capacity| unsafe { (*raw).cqe = capacity as c_int }))
@@ -218,7 +210,7 @@ unsafe extern "C" fn poll_cq<D: Device>(
     // SAFETY: By the contract the array has `count` elements for us to write.
     let (cq, slots) = unsafe {
         (
-            data::<D>(raw),
+            CqObject::<D>::data(raw),
             slice::from_raw_parts_mut(array.cast(), count),
         )
     };
@@ -236,6 +228,6 @@ unsafe extern "C" fn req_notify_cq<D: Device>(
 ) -> c_int {
     let solicited_only = flags & bindings::IB_CQ_SOLICITED_MASK == bindings::IB_CQ_SOLICITED;
     // SAFETY: By the contract.
-    let waiting = unsafe { data::<D>(raw) }.arm(solicited_only);
+    let waiting = unsafe { CqObject::<D>::data(raw) }.arm(solicited_only);
     (waiting && flags & bindings::IB_CQ_REPORT_MISSED_EVENTS != 0).into()
 }

@@ -111,7 +111,7 @@ impl Events {
 
 /// The driver's data for an object that has handlers.
 pub(super) struct WithEvents<T> {
-    pub(super) data: T,
+    data: T,
     pub(super) events: Arc<Events>,
 }
 
@@ -143,6 +143,18 @@ impl<T> WithEvents<T> {
         };
         // SAFETY: By the safety requirements.
         unsafe { Object::create(core, create) }
+    }
+}
+
+impl<C, T> Object<C, WithEvents<T>> {
+    /// Returns the driver's data.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Object::get`].
+    pub(super) unsafe fn data<'a>(core: *mut C) -> &'a T {
+        // SAFETY: By the safety requirements.
+        &unsafe { Self::get(core) }.data
     }
 }
 

@@ -6,7 +6,7 @@
 
 use super::{
     context::PdObject,
-    cq,
+    cq::CqObject,
     events::{
         self,
         Target,
@@ -17,7 +17,7 @@ use super::{
         Object,
         PORT, //
     },
-    srq,
+    srq::SrqObject,
     verbs::QpCapacity,
     Address,
     Device,
@@ -211,15 +211,7 @@ pub trait Qp<D: Device>: Sized + Send + Sync {
     fn bind_counters(&self, set: Option<Arc<D::CounterSet>>);
 }
 
-type QpObject<D> = Object<bindings::ib_qp, WithEvents<<D as Device>::Qp>>;
-
-/// # Safety
-///
-/// `raw` is a QP of a `D` that is not destroyed during `'a`.
-pub(super) unsafe fn data<'a, D: Device>(raw: *mut bindings::ib_qp) -> &'a D::Qp {
-    // SAFETY: By the safety requirements.
-    &unsafe { QpObject::<D>::get(raw) }.data
-}
+pub(super) type QpObject<D> = Object<bindings::ib_qp, WithEvents<<D as Device>::Qp>>;
 
 pub(super) fn install<D: Device>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_qp = QpObject::<D>::SIZE;
@@ -263,9 +255,9 @@ unsafe extern "C" fn create_qp<D: Device>(
             let qp = D::Qp::create(QpInit {
                 kind: init.qp_type,
                 pd: PdObject::<D>::get((*raw).pd),
-                send_cq: cq::data::<D>(send_cq.as_ptr()),
-                recv_cq: cq::data::<D>(recv_cq.as_ptr()),
-                srq: (!init.srq.is_null()).then(|| srq::data::<D>(init.srq)),
+                send_cq: CqObject::<D>::data(send_cq.as_ptr()),
+                recv_cq: CqObject::<D>::data(recv_cq.as_ptr()),
+                srq: (!init.srq.is_null()).then(|| SrqObject::<D>::data(init.srq)),
                 capacity: init.cap,
                 signal_all: init.sq_sig_type == bindings::IB_SIGNAL_ALL_WR,
                 events,
@@ -298,7 +290,7 @@ unsafe extern "C" fn modify_qp<D: Device>(
     // SAFETY: By the contract.
     let (qp, change) = unsafe {
         (
-            data::<D>(raw),
+            QpObject::<D>::data(raw),
             QpChange::from_raw(attributes, mask, (*raw).qp_type),
         )
     };
@@ -318,7 +310,7 @@ unsafe extern "C" fn query_qp<D: Device>(
     init: *mut bindings::ib_qp_init_attr,
 ) -> c_int {
     // SAFETY: By the contract.
-    let qp = unsafe { data::<D>(raw) };
+    let qp = unsafe { QpObject::<D>::data(raw) };
     let (state, draining, attributes) = qp.query();
     let (cap, signal_all) = qp.capacity();
     // SAFETY: By the contract.
@@ -359,7 +351,7 @@ unsafe extern "C" fn post_send<D: Device>(
 ) -> c_int {
     // SAFETY: By the contract.
     unsafe {
-        let (qp, is_user) = (data::<D>(raw), !(*raw).uobject.is_null());
+        let (qp, is_user) = (QpObject::<D>::data(raw), !(*raw).uobject.is_null());
         if is_user && first.is_null() {
             bad.write(first);
             return status(qp.doorbell());
@@ -381,7 +373,7 @@ unsafe extern "C" fn post_recv<D: Device>(
     unsafe {
         let is_user = !(*raw).uobject.is_null();
         RecvList::post(first, bad, (is_user, false), |list| {
-            data::<D>(raw).post_recv(list)
+            QpObject::<D>::data(raw).post_recv(list)
         })
     }
 }
@@ -395,7 +387,7 @@ unsafe extern "C" fn attach_mcast<D: Device>(
     _lid: u16,
 ) -> c_int {
     // SAFETY: By the contract. The GID may lie unaligned in the user's command.
-    status(unsafe { data::<D>(raw).attach(group.cast::<[u8; 16]>().read().into()) })
+    status(unsafe { QpObject::<D>::data(raw).attach(group.cast::<[u8; 16]>().read().into()) })
 }
 
 /// # Safety
@@ -407,5 +399,5 @@ unsafe extern "C" fn detach_mcast<D: Device>(
     _lid: u16,
 ) -> c_int {
     // SAFETY: By the contract. The GID may lie unaligned in the user's command.
-    status(unsafe { data::<D>(raw).detach(group.cast::<[u8; 16]>().read().into()) })
+    status(unsafe { QpObject::<D>::data(raw).detach(group.cast::<[u8; 16]>().read().into()) })
 }

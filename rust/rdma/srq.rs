@@ -52,15 +52,7 @@ pub trait Srq<D: Device>: Sized + Send + Sync {
     fn post_recv(&self, list: &mut RecvList<'_>) -> Result;
 }
 
-type SrqObject<D> = Object<bindings::ib_srq, WithEvents<<D as Device>::Srq>>;
-
-/// # Safety
-///
-/// `raw` is an SRQ of a `D` that is not destroyed during `'a`.
-pub(super) unsafe fn data<'a, D: Device>(raw: *mut bindings::ib_srq) -> &'a D::Srq {
-    // SAFETY: By the safety requirements.
-    &unsafe { SrqObject::<D>::get(raw) }.data
-}
+pub(super) type SrqObject<D> = Object<bindings::ib_srq, WithEvents<<D as Device>::Srq>>;
 
 pub(super) fn install<D: Device>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_srq = SrqObject::<D>::SIZE;
@@ -103,8 +95,13 @@ unsafe extern "C" fn modify_srq<D: Device>(
     udata: *mut bindings::ib_udata,
 ) -> c_int {
     // SAFETY: By the contract.
-    let (srq, attributes, user) =
-        unsafe { (data::<D>(raw), attributes, UserData::from_raw(udata)) };
+    let (srq, attributes, user) = unsafe {
+        (
+            SrqObject::<D>::data(raw),
+            attributes,
+            UserData::from_raw(udata),
+        )
+    };
     if mask & !(bindings::IB_SRQ_MAX_WR | bindings::IB_SRQ_LIMIT) != 0 {
         return EINVAL.to_errno();
     }
@@ -126,7 +123,7 @@ unsafe extern "C" fn query_srq<D: Device>(
     attributes: *mut SrqAttributes,
 ) -> c_int {
     // SAFETY: By the contract.
-    unsafe { attributes.write(data::<D>(raw).query()) };
+    unsafe { attributes.write(SrqObject::<D>::data(raw).query()) };
     0
 }
 
@@ -142,7 +139,7 @@ unsafe extern "C" fn post_srq_recv<D: Device>(
     unsafe {
         let is_user = !(*raw).uobject.is_null();
         RecvList::post(first, bad, (is_user, false), |list| {
-            data::<D>(raw).post_recv(list)
+            SrqObject::<D>::data(raw).post_recv(list)
         })
     }
 }
