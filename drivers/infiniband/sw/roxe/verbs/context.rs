@@ -12,13 +12,18 @@ use kernel::{
     page::PAGE_SHIFT,
     prelude::*,
     sync::{
+        new_mutex,
         rcu,
-        Arc, //
+        Arc,
+        Mutex, //
     },
 };
 use roxe_kernel::{
     mem::SharedBuffer,
-    rdma,
+    rdma::{
+        self,
+        UserData, //
+    },
     sync::{
         Entry,
         Table, //
@@ -56,6 +61,26 @@ impl Offer {
             pad: 0,
         }
     }
+}
+
+/// The offer of a CQ's or an SRQ's ring, if it is a user's. The lock makes resizes take turns.
+pub(super) type CurrentOffer = Pin<KBox<Mutex<Option<Offer>>>>;
+
+/// Allocates a ring, and answers the command with where to map it. The rest of the answer is 0.
+pub(super) fn announce_ring(user: UserData<'_, Device>, shape: Shape) -> Result<(Ring, Offer)> {
+    let (ring, offer) = user.context().new_ring(shape)?;
+    user.respond(offer.info().as_bytes())?;
+    Ok((ring, offer))
+}
+
+/// Makes the first ring of a CQ or an SRQ. A kernel consumer's has none.
+pub(super) fn first_ring(
+    user: Option<UserData<'_, Device>>,
+    shape: Shape,
+) -> Result<(Option<Ring>, CurrentOffer)> {
+    let announced = user.map(|user| announce_ring(user, shape));
+    let (ring, offer) = announced.transpose()?.unzip();
+    Ok((ring, KBox::pin_init(new_mutex!(offer), GFP_KERNEL_ACCOUNT)?))
 }
 
 impl Context {

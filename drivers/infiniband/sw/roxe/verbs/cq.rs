@@ -2,7 +2,10 @@
 
 //! Completion queues.
 
-use super::context::Offer;
+use super::context::{
+    self,
+    CurrentOffer, //
+};
 use crate::{
     device::{
         Device,
@@ -13,11 +16,7 @@ use crate::{
 };
 use kernel::{
     prelude::*,
-    sync::{
-        new_mutex,
-        Arc,
-        Mutex, //
-    },
+    sync::Arc, //
 };
 use roxe_kernel::rdma::{
     self,
@@ -37,8 +36,7 @@ use roxe_proto::{
 pub(crate) struct Cq {
     pub(super) queue: Arc<CompletionQueue>,
     device: Arc<Device>,
-    /// The lock also makes resizes take turns.
-    offer: Pin<KBox<Mutex<Option<Offer>>>>,
+    offer: CurrentOffer,
     _ticket: Option<Ticket>,
 }
 
@@ -59,16 +57,11 @@ impl rdma::Cq<Device> for Cq {
         device.check_call(Op::CreateCq)?;
         let shape = shape(device, entries)?;
         let ticket = Ticket::take(device, Resource::Cq, user.is_some())?;
-        let share = |user: UserData<'_, Device>| -> Result<_> {
-            let (ring, offer) = user.context().new_ring(shape)?;
-            user.respond(offer.info().as_bytes())?;
-            Ok((ring, offer))
-        };
-        let (ring, offer) = user.map(share).transpose()?.unzip();
+        let (ring, offer) = context::first_ring(user, shape)?;
         let cq = Self {
             queue: CompletionQueue::new(shape, ring, events)?,
             device: device.clone(),
-            offer: KBox::pin_init(new_mutex!(offer), GFP_KERNEL_ACCOUNT)?,
+            offer,
             _ticket: ticket,
         };
         Ok((cq, shape.capacity))
@@ -77,8 +70,7 @@ impl rdma::Cq<Device> for Cq {
     fn resize(&self, entries: u32, user: UserData<'_, Device>) -> Result<u32> {
         self.device.check_call(Op::ResizeCq)?;
         let shape = shape(&self.device, entries)?;
-        let (ring, offer) = user.context().new_ring(shape)?;
-        user.respond(offer.info().as_bytes())?;
+        let (ring, offer) = context::announce_ring(user, shape)?;
         let mut current = self.offer.lock();
         self.queue.replace_ring(ring, entries)?;
         *current = Some(offer);

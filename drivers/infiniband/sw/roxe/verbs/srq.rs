@@ -4,8 +4,9 @@
 
 use super::{
     context::{
-        MapInfo,
-        Offer, //
+        self,
+        CurrentOffer,
+        MapInfo, //
     },
     pd::Pd,
 };
@@ -19,12 +20,8 @@ use crate::{
 };
 use kernel::{
     prelude::*,
-    sync::{
-        new_mutex,
-        Arc,
-        Mutex, //
-    },
-    uaccess::UserSlice,
+    sync::Arc,
+    uaccess::UserSlice, //
 };
 use roxe_kernel::rdma::{
     self,
@@ -45,15 +42,9 @@ use roxe_proto::{
 pub(crate) struct Srq {
     pub(super) queue: Arc<RecvQueue>,
     device: Arc<Device>,
-    /// The lock also makes changes take turns.
-    offer: Pin<KBox<Mutex<Option<Offer>>>>,
+    offer: CurrentOffer,
     _ticket: Option<Ticket>,
 }
-
-/// The provider's `struct rxe_create_srq_resp`. It has no use for the SRQ's number.
-#[derive(IntoBytes, zerocopy_derive::Immutable)]
-#[repr(C)]
-struct Created(MapInfo, u64);
 
 fn shape(device: &Device, entries: u32, sges: u32) -> Result<Shape> {
     if entries == 0 {
@@ -72,16 +63,11 @@ impl rdma::Srq<Device> for Srq {
         pd.device.check_call(Op::CreateSrq)?;
         let shape = shape(&pd.device, attributes.max_wr, attributes.max_sge)?;
         let ticket = pd.ticket(Resource::Srq)?;
-        let share = |user: UserData<'_, Device>| -> Result<_> {
-            let (ring, offer) = user.context().new_ring(shape)?;
-            user.respond(Created(offer.info(), 0).as_bytes())?;
-            Ok((ring, offer))
-        };
-        let (ring, offer) = user.map(share).transpose()?.unzip();
+        let (ring, offer) = context::first_ring(user, shape)?;
         Ok(Self {
             queue: RecvQueue::new(shape, ring, pd.domain, Some(events))?,
             device: pd.device.clone(),
-            offer: KBox::pin_init(new_mutex!(offer), GFP_KERNEL_ACCOUNT)?,
+            offer,
             _ticket: ticket,
         })
     }
