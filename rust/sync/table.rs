@@ -42,7 +42,8 @@ pub struct Table<T> {
     #[pin]
     next: Opaque<u32>,
     numbers: RangeInclusive<u32>,
-    _owns: PhantomData<Arc<T>>,
+    /// Objects go in through a shared reference, so the table must be invariant in `T`.
+    _owns: PhantomData<(Arc<T>, *mut T)>,
 }
 
 // SAFETY: The table acts as a collection of `Arc<T>`, and the XArray does its own locking.
