@@ -82,47 +82,41 @@ impl WorkQueue {
     }
 }
 
-/// Calls `change` on the delayed work of `owner`. If it says that the work was pending, gives up
+/// Calls `cancel` on the delayed work of `owner`. If it says that the work was pending, gives up
 /// the reference that came with that.
 ///
 /// # Safety
 ///
-/// `owner` points into a live `Arc`. `change` returns `true` only if it has made one reference to
-/// it spare.
-unsafe fn change_delayed_work<T, const ID: u64>(
-    owner: *const T,
-    change: impl FnOnce(*mut kernel::bindings::delayed_work) -> bool,
+/// `cancel` takes valid work, and returns `true` only if that was pending and now will not run.
+unsafe fn cancel_with<T, const ID: u64>(
+    owner: &Arc<T>,
+    cancel: unsafe extern "C" fn(*mut kernel::bindings::delayed_work) -> bool,
 ) where
     T: WorkItem<ID, Pointer = Arc<T>> + HasDelayedWork<T, ID>,
 {
-    // SAFETY: `owner` is valid, and by `HasDelayedWork` its work is part of a `delayed_work`.
-    let work = unsafe {
+    let owner = Arc::as_ptr(owner);
+    // SAFETY: `owner` is valid, and by `HasDelayedWork` its work is part of a `delayed_work`. Work
+    // that was pending had a reference, which its function will now never take.
+    unsafe {
         let work = Work::raw_get(T::raw_get_work(owner.cast_mut()));
-        kernel::container_of!(work, kernel::bindings::delayed_work, work)
-    };
-    if change(work) {
-        // SAFETY: By the safety requirements.
-        drop(unsafe { Arc::from_raw(owner) });
+        let work = kernel::container_of!(work, kernel::bindings::delayed_work, work);
+        if cancel(work) {
+            drop(Arc::from_raw(owner));
+        }
     }
 }
 
 /// Runs delayed work on the system's queue after `delay`, whether or not it was pending.
 ///
-/// Works in any context. On work that is disabled, it leaks `owner`.
+/// Works in any context. If someone queues the work at the same moment, either delay may stand.
 pub fn reschedule_delayed_work<T, const ID: u64>(owner: Arc<T>, delay: Jiffies)
 where
     T: WorkItem<ID, Pointer = Arc<T>> + HasDelayedWork<T, ID> + Send + Sync + 'static,
 {
-    const ANY_CPU: c_int = kernel::bindings::wq_misc_consts_WORK_CPU_UNBOUND as c_int;
-
-    // SAFETY: The queue is always valid. The work gets our reference, so if it was pending, the
-    // one that it had is spare.
-    unsafe {
-        change_delayed_work(Arc::into_raw(owner), |work| {
-            let queue = kernel::bindings::system_dfl_wq;
-            kernel::bindings::mod_delayed_work_on(ANY_CPU, queue, work, delay)
-        });
-    }
+    // `mod_delayed_work` does not say whether disabled work has refused our reference.
+    // SAFETY: That is what the function does.
+    unsafe { cancel_with(&owner, kernel::bindings::cancel_delayed_work) };
+    let _ = kernel::workqueue::system_dfl().enqueue_delayed::<_, ID>(owner, delay);
 }
 
 /// Cancels delayed work, waits until it does not run, and keeps it from being queued again.
@@ -132,10 +126,6 @@ pub fn disable_delayed_work<T, const ID: u64>(owner: &Arc<T>)
 where
     T: WorkItem<ID, Pointer = Arc<T>> + HasDelayedWork<T, ID>,
 {
-    // SAFETY: Work that was pending had a reference, which its function will now never take.
-    unsafe {
-        change_delayed_work(Arc::as_ptr(owner), |work| {
-            kernel::bindings::disable_delayed_work_sync(work)
-        });
-    }
+    // SAFETY: That is what the function does.
+    unsafe { cancel_with(owner, kernel::bindings::disable_delayed_work_sync) };
 }
