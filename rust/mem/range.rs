@@ -78,10 +78,22 @@ impl<'a> Range<'a> {
     #[inline]
     pub fn slice(&self, offset: usize, len: usize) -> Option<Self> {
         (offset.checked_add(len)? <= self.len).then(|| Self {
-            start: self.start + offset,
+            start: self.start.wrapping_add(offset),
             len,
             ..*self
         })
+    }
+
+    /// Removes `most` bytes at most from the front, and returns them.
+    #[inline(always)]
+    pub fn take_front(&mut self, most: usize) -> Self {
+        let front = Self {
+            len: most.min(self.len),
+            ..*self
+        };
+        self.start = self.start.wrapping_add(front.len);
+        self.len = self.len.wrapping_sub(front.len);
+        front
     }
 
     /// Removes the longest contiguous piece from the front, of `most` bytes at most.
@@ -94,18 +106,19 @@ impl<'a> Range<'a> {
         let (address, len) = if self.pages.is_empty() {
             (self.start, most)
         } else {
-            let size = 1 << self.shift;
-            let within = self.start & (size - 1);
-            let mut pages = self.pages.get(self.start >> self.shift..)?.iter();
-            let address = (pages.next()? & !FLAGS) + within;
-            let mut len = size - within;
-            while len < most && pages.next().is_some_and(|p| p & !FLAGS == address + len) {
-                len += size;
+            let size = 1usize.wrapping_shl(self.shift);
+            let within = self.start & size.wrapping_sub(1);
+            let first = self.start.wrapping_shr(self.shift);
+            let mut pages = self.pages.get(first..)?.iter().map(|page| page & !FLAGS);
+            let address = pages.next()?.wrapping_add(within);
+            let mut len = size.wrapping_sub(within);
+            while len < most && pages.next() == Some(address.wrapping_add(len)) {
+                len = len.wrapping_add(size);
             }
             (address, len.min(most))
         };
-        self.start += len;
-        self.len -= len;
+        self.start = self.start.wrapping_add(len);
+        self.len = self.len.wrapping_sub(len);
         Some((address as *mut u8, len))
     }
 
@@ -176,8 +189,7 @@ impl<'a> RangeMut<'a> {
         let mut target = self.0.slice(offset, source.len)?;
         while let Some((to, len)) = target.take_piece(usize::MAX) {
             // SAFETY: `to` is writable for `len` bytes by the invariant.
-            unsafe { source.slice(0, len)?.copy_to_raw(to) };
-            source = source.slice(len, source.len - len)?;
+            unsafe { source.take_front(len).copy_to_raw(to) };
         }
         Some(())
     }

@@ -79,18 +79,45 @@ impl Frame {
             if self.room == 0 {
                 self.extend()?;
             }
-            let len = bytes.len().min(self.room.into());
+            let part = bytes.take_front(self.room.into());
+            let len = part.len();
             // SAFETY: The `len` bytes at `next` are ours alone, and initialised by the copy.
             unsafe {
-                bytes.slice(0, len)?.copy_to_raw(self.next);
+                part.copy_to_raw(self.next);
                 copied(slice::from_raw_parts(self.next, len));
-                self.next = self.next.add(len);
+                self.skip(len);
             }
-            self.room = self.room.wrapping_sub(len as u16);
-            self.len = self.len.wrapping_add(len as u16);
-            bytes = bytes.slice(len, bytes.len().wrapping_sub(len))?;
         }
         Some(())
+    }
+
+    /// Appends a few bytes of our own, as [`Self::append`] does.
+    #[inline(always)]
+    pub fn put<const N: usize>(&mut self, bytes: [u8; N]) -> Option<()> {
+        if N > self.room.into() {
+            return self.put_across(&bytes);
+        }
+        // SAFETY: The `N` bytes at `next` are ours alone.
+        unsafe {
+            self.next.cast::<[u8; N]>().write(bytes);
+            self.skip(N);
+        }
+        Some(())
+    }
+
+    #[cold]
+    fn put_across(&mut self, bytes: &[u8]) -> Option<()> {
+        self.append(bytes.into(), |_| ())
+    }
+
+    /// # Safety
+    ///
+    /// The first `len` bytes of the room have been initialised.
+    #[inline(always)]
+    unsafe fn skip(&mut self, len: usize) {
+        self.next = self.next.wrapping_add(len);
+        self.room = self.room.wrapping_sub(len as u16);
+        self.len = self.len.wrapping_add(len as u16);
     }
 
     /// Returns what has been appended to the head.

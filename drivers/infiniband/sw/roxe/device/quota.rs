@@ -25,6 +25,8 @@ pub(crate) enum Resource {
     Ah,
     Cq,
     Srq,
+    /// A packet that waits for an on-demand page, which no cgroup is charged for.
+    Parked,
     Qp,
 }
 
@@ -37,6 +39,7 @@ impl Resource {
             Self::Ah => ("max_ah", 1 << 16),
             Self::Cq => ("max_cq", 1 << 16),
             Self::Srq => ("max_srq", 1 << 14),
+            Self::Parked => ("packets that wait for a page", 1 << 13),
             Self::Qp => ("max_qp", 1 << 16),
         }
     }

@@ -21,13 +21,19 @@ use roxe_kernel::{
 };
 use roxe_proto::{
     counter::Counter,
-    number::Qpn,
+    number::{
+        Mtu,
+        Qpn, //
+    },
     run::Service,
     wire::{
         batch,
         Envelope,
         Gid,
+        Middle,
         Packet,
+        Reject,
+        BTH_LEN,
         ICRC_LEN,
         MAX_HEADERS, //
     },
@@ -69,34 +75,51 @@ struct Single<'a> {
     shift: u32,
 }
 
+/// Returns whether `len` bytes from `start` on end with the ICRC, given the CRC before them.
+#[inline(always)]
+fn verify(skb: &Skb, start: u32, len: u32, mut crc: u32) -> Option<bool> {
+    /// The CRC register after any message that is followed by its own CRC.
+    const RESIDUE: u32 = 0xdebb_20e3;
+
+    let Ok(()) = skb.pieces(start, len, |piece| {
+        crc = piece.crc32(crc);
+        Ok::<_, Infallible>(())
+    })?;
+    Some(crc == RESIDUE)
+}
+
+/// A good packet, or a run of them.
+#[derive(Clone, Copy)]
+struct Arrival {
+    packet: Packet,
+    /// Where the payload starts in the skb.
+    offset: u32,
+    middle: Option<Middle>,
+}
+
 impl Single<'_> {
-    /// Returns whether the ICRC is right, or `None` if the packet is too short to have one.
+    /// Parses and verifies the packet.
     #[inline(always)]
-    fn verify(&self) -> Option<bool> {
-        /// The CRC register after any message that is followed by its own CRC.
-        const RESIDUE: u32 = 0xdebb_20e3;
-
-        let (mut crc, covered) = start_icrc(self.head)?;
-        let rest = self.len.checked_sub(covered as u32);
-        let rest = rest.filter(|rest| *rest >= ICRC_LEN)?;
-        let start = self.shift.saturating_add(covered as u32);
-        let Ok(()) = self.skb.pieces(start, rest, |piece| {
-            crc = piece.crc32(crc);
-            Ok::<_, Infallible>(())
-        })?;
-        Some(crc == RESIDUE)
-    }
-
-    /// Parses and verifies the packet. Returns it with the offset of its payload in the skb.
-    fn parse(&self) -> Result<(Packet, u32), Counter> {
-        let parsed = Packet::parse(self.head, self.len).map_err(|reject| reject.counter());
-        // With a bad ICRC, no field of the BTH can be blamed.
-        match self.verify() {
-            _ if matches!(parsed, Err(Counter::DropMalformed)) => Err(Counter::DropMalformed),
-            Some(true) => parsed.map(|(packet, at)| (packet, at.saturating_add(self.shift))),
-            Some(false) => Err(Counter::DropIcrc),
-            None => Err(Counter::DropMalformed),
+    fn parse(&self) -> Result<Arrival, Counter> {
+        let parsed = Packet::parse(self.head, self.len);
+        let verified = || {
+            let (crc, covered) = start_icrc(self.head)?;
+            let rest = self.len.checked_sub(covered as u32);
+            let rest = rest.filter(|rest| *rest >= ICRC_LEN)?;
+            let start = self.shift.saturating_add(covered as u32);
+            Some(verify(self.skb, start, rest, crc)?.then_some(crc))
+        };
+        if matches!(parsed, Err(Reject::Malformed)) {
+            return Err(Counter::DropMalformed);
         }
+        // With a bad ICRC, no field of the BTH can be blamed.
+        let crc = (verified().ok_or(Counter::DropMalformed)?).ok_or(Counter::DropIcrc)?;
+        let (packet, offset) = parsed.map_err(Reject::counter)?;
+        Ok(Arrival {
+            middle: Middle::of(&packet, self.head, crc),
+            packet,
+            offset: offset.saturating_add(self.shift),
+        })
     }
 }
 
@@ -105,8 +128,8 @@ pub(super) struct Arrivals<'a> {
     skb: &'a Skb,
     head: &'a Head,
     port: Tally<'a>,
-    /// The packet at hand, and the offset of its payload.
-    current: Option<(Packet, u32)>,
+    /// The packet at hand.
+    current: Option<Arrival>,
     /// The number of the next packet of a batch, or `None` if there is no other.
     next: Option<u16>,
 }
@@ -125,7 +148,7 @@ impl Arrivals<'_> {
     }
 
     #[inline(always)]
-    fn parse(&mut self, index: u16) -> Option<Result<(Packet, u32), Counter>> {
+    fn parse(&mut self, index: u16) -> Option<Result<Arrival, Counter>> {
         let mut single = Single {
             skb: self.skb,
             head: self.head.get(),
@@ -152,16 +175,48 @@ impl Arrivals<'_> {
         Some(single.parse())
     }
 
-    /// Gives `each` the packet at hand, and those right behind it that go to the same place.
+    /// Makes one run of the packet at hand and the middle packets that follow from it.
     #[inline(always)]
-    pub(super) fn take_alike(&mut self, mut each: impl FnMut(&Packet, &Payload<'_>)) {
-        let place = |p: &Packet| (p.destination, p.service, p.run.body.is_response());
-        let first = self.current.as_ref().map(|(packet, _)| place(packet));
-        while let Some((packet, offset)) = &self.current {
-            if Some(place(packet)) != first {
+    fn join_middles(&mut self, mtu: Mtu) -> Option<()> {
+        let (skb, arrival) = (self.skb, self.current.as_mut()?);
+        let (mut middle, run) = (arrival.middle?, &mut arrival.packet.run);
+        let mut end = arrival.offset.checked_add(run.len)?.checked_add(ICRC_LEN)?;
+        let rest = Some(run.len).filter(|len| *len == mtu.bytes())?;
+        let rest = rest.checked_add(ICRC_LEN)?;
+        loop {
+            let (index, mut bth) = (self.next?, [0; BTH_LEN]);
+            middle.advance();
+            skb.read(end, &mut bth).filter(|()| bth == middle.bth())?;
+            let start = end.checked_add(BTH_LEN as u32)?;
+            verify(skb, start, rest, middle.crc()).filter(|good| *good)?;
+            end = start.checked_add(rest)?;
+            run.packets = run.packets.saturating_add(1);
+            run.len = mtu.span(run.packets);
+            self.next = index.checked_add(1).filter(|_| end < skb.size());
+        }
+    }
+
+    /// Gives `each` the packet at hand, and those right behind it that go to the same place.
+    ///
+    /// Middle packets of one `mtu` may come as runs.
+    #[inline(always)]
+    pub(super) fn take_alike(&mut self, mtu: Mtu, mut each: impl FnMut(&Packet, &Payload<'_>)) {
+        let place = |arrival: &Arrival| {
+            let packet = &arrival.packet;
+            let direction = packet.run.body.is_response();
+            (packet.destination, packet.service, direction)
+        };
+        let first = self.current.as_ref().map(place);
+        while self.current.as_ref().map(place) == first {
+            self.join_middles(mtu);
+            let Some(Arrival { packet, offset, .. }) = &self.current else {
                 break;
-            }
-            each(packet, &Payload::Packet(self.skb, *offset));
+            };
+            let payload = match packet.run.packets {
+                1 => Payload::Packet(self.skb, *offset),
+                _ => Payload::Middles(self.skb, *offset, mtu),
+            };
+            each(packet, &payload);
             self.advance();
         }
     }
@@ -188,9 +243,9 @@ pub(crate) fn receive(device: &Device, skb: &Skb, bh: &Bh) {
     arrivals.advance();
     while arrivals.current.is_some() {
         if let Err(reason) = route(device, &mut arrivals, bh) {
-            arrivals.take_alike(|packet, _| {
+            arrivals.take_alike(Mtu::MAX, |packet, _| {
                 port.traffic(Direction::In, packet);
-                port.add(reason, 1);
+                port.add(reason, packet.run.packets);
             });
         }
     }
@@ -198,7 +253,7 @@ pub(crate) fn receive(device: &Device, skb: &Skb, bh: &Bh) {
 
 /// Delivers the packet at hand, and perhaps more, unless it gives a reason to drop them.
 fn route(device: &Device, arrivals: &mut Arrivals<'_>, bh: &Bh) -> Result<(), Counter> {
-    let Some((packet, _)) = &arrivals.current else {
+    let Some(Arrival { packet, .. }) = &arrivals.current else {
         return Ok(());
     };
     let address = packet.envelope.destination;
@@ -237,7 +292,7 @@ fn deliver(
         .get(number.get(), bh)
         .ok_or(Counter::DropUnknownQp)?;
     let more = Turn::run(qp, bh, |visit| match &arrivals.current {
-        Some((packet, _)) if packet.run.body.is_response() => visit.take_responses(arrivals),
+        Some(first) if first.packet.run.body.is_response() => visit.take_responses(arrivals),
         _ => visit.take_requests(arrivals),
     });
     if more {

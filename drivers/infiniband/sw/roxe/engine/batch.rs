@@ -19,6 +19,7 @@ use roxe_proto::{
             Layout, //
         },
         Invariant,
+        Middle,
         Packet,
         MAX_HEADERS, //
     },
@@ -61,6 +62,24 @@ pub(super) fn start_icrc(head: &[u8]) -> Option<(u32, usize)> {
     ))
 }
 
+/// Gives `write` the pieces of `len` bytes of a payload. It fails only for lack of memory.
+#[inline(always)]
+fn read(
+    payload: &Payload<'_>,
+    from: u32,
+    len: u32,
+    mut write: impl FnMut(Range<'_>) -> Option<()>,
+) -> Result<(), Unwritten> {
+    let mut reason = Unwritten::NoPayload;
+    let read = payload.read(from, len, &mut |piece| {
+        write(piece).ok_or_else(|| {
+            reason = Unwritten::NoMemory;
+            Fault::Later
+        })
+    });
+    read.map_err(|_| reason)
+}
+
 impl Batch {
     /// Allocates an empty frame, whose first packet will be `first`.
     pub(super) fn new(path: &Path, purpose: Purpose, first: &Packet) -> Option<Self> {
@@ -93,37 +112,57 @@ impl Batch {
         self.purpose == Purpose::Several && self.layout_with(packet).is_some()
     }
 
-    /// Adds a packet. After an error, the batch can only be finished.
+    /// Adds a packet. If it is a middle one, up to `alike` more follow it, as far as they fit.
     ///
-    /// The ICRC is taken over the copy, which no one else can change and which is in the cache.
+    /// After an error, the batch can only be finished. The ICRC is taken over the copy, which no
+    /// one else can change and which is in the cache.
     pub(super) fn write(
         &mut self,
         packet: &Packet,
+        alike: u32,
         payload: &Payload<'_>,
         from: u32,
     ) -> Result<(), Unwritten> {
-        let mut full = false;
-        let layout = self.layout_with(packet).ok_or(Unwritten::NoMemory)?;
-        let mut crc = self.write_headers(packet).ok_or(Unwritten::NoMemory)?;
-        let copied = payload.read(from, packet.run.len, &mut |piece| {
-            let sum = |copy: &[u8]| crc = Range::from(copy).crc32(crc);
-            full = self.frame.append(piece, sum).is_none();
-            (!full).then_some(()).ok_or(Fault::Later)
-        });
-        match copied {
-            Ok(()) => self.write_trailer(packet, crc).ok_or(Unwritten::NoMemory)?,
-            Err(_) if full => return Err(Unwritten::NoMemory),
-            Err(_) => return Err(Unwritten::NoPayload),
-        }
-        self.layout = layout;
-        Ok(())
-    }
-
-    /// Returns the CRC so far.
-    #[inline(always)]
-    fn write_headers(&mut self, packet: &Packet) -> Option<u32> {
         let mut buffer = [0; MAX_HEADERS];
         let head = packet.emit(&mut buffer);
+        let layout = self.layout_with(packet).ok_or(Unwritten::NoMemory)?;
+        let mut crc = (self.write_headers(packet, head)).ok_or(Unwritten::NoMemory)?;
+        let middle = Middle::of(packet, head, crc);
+
+        let len = packet.run.len;
+        read(payload, from, len, |piece| {
+            self.write_payload(piece, &mut crc)
+        })?;
+        self.write_trailer(packet, crc).ok_or(Unwritten::NoMemory)?;
+        self.layout = layout;
+
+        let Some(mut middle) = middle.filter(|_| self.purpose == Purpose::Several) else {
+            return Ok(());
+        };
+        let total = len.saturating_mul(alike.min(layout.room().into()));
+        let mut left = 0;
+        read(payload, from.saturating_add(len), total, |mut piece| {
+            while !piece.is_empty() {
+                if left == 0 {
+                    middle.advance();
+                    self.frame.put(middle.bth())?;
+                    (crc, left) = (middle.crc(), len as usize);
+                }
+                let part = piece.take_front(left);
+                left = left.saturating_sub(part.len());
+                self.write_payload(part, &mut crc)?;
+                if left == 0 {
+                    self.frame.put((!crc).to_le_bytes())?;
+                    self.layout.repeat();
+                }
+            }
+            Some(())
+        })
+    }
+
+    /// Returns the CRC of the headers in `head`, which it gives their place in the batch.
+    #[inline(always)]
+    fn write_headers(&mut self, packet: &Packet, head: &mut [u8]) -> Option<u32> {
         let (index, mut shared) = (self.layout.packets(), 0);
         if index > 0 {
             batch::single_out(head, index, packet.wire_len() as u16)?;
@@ -135,12 +174,15 @@ impl Batch {
     }
 
     #[inline(always)]
-    fn write_trailer(&mut self, packet: &Packet, crc: u32) -> Option<()> {
-        let pad = packet.pad() as usize;
-        let [a, b, c, d] = (!Range::from([0; 3].get(..pad)?).crc32(crc)).to_le_bytes();
-        let trailer = [0, 0, 0, a, b, c, d];
-        let trailer = trailer.get(3usize.saturating_sub(pad)..)?;
-        self.frame.append(trailer.into(), |_| ())
+    fn write_payload(&mut self, piece: Range<'_>, crc: &mut u32) -> Option<()> {
+        let sum = |copy: &[u8]| *crc = Range::from(copy).crc32(*crc);
+        self.frame.append(piece, sum)
+    }
+
+    #[inline(always)]
+    fn write_trailer(&mut self, packet: &Packet, mut crc: u32) -> Option<()> {
+        self.write_payload([0; 3].get(..packet.pad() as usize)?.into(), &mut crc)?;
+        self.frame.put((!crc).to_le_bytes())
     }
 
     /// Returns the frame, with the packets that were written whole.

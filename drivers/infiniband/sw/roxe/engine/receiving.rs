@@ -152,7 +152,7 @@ impl Visit<'_> {
     pub(super) fn take_requests(&self, arrivals: &mut Arrivals<'_>) -> bool {
         let side = &mut *self.qp.recv.lock(self.turn.bh);
         let (mut admitted, mut result) = (false, Ok(()));
-        arrivals.take_alike(|packet, payload| {
+        arrivals.take_alike(side.mtu, |packet, payload| {
             // The port counts a packet for a group, once.
             if packet.destination == self.qp.number {
                 self.tally.traffic(Direction::In, packet);
@@ -162,9 +162,11 @@ impl Visit<'_> {
             }
             (admitted, side.on_wire) = (true, true);
             if !side.parked.is_empty() {
-                side.parked.park(self, packet, payload);
-            } else if self.execute(side, packet, payload) == 0 {
-                side.parked.park(self, packet, payload);
+                return side.parked.park(self, (packet, 0), payload, side.mtu);
+            }
+            let taken = self.execute(side, packet, payload);
+            if taken < packet.run.packets {
+                side.parked.park(self, (packet, taken), payload, side.mtu);
                 result = Err(self.later());
             }
         });

@@ -355,16 +355,20 @@ impl<'a> Visit<'a> {
     pub(super) fn take_responses(&self, arrivals: &mut Arrivals<'_>) -> bool {
         let side = &mut *self.qp.send.lock(self.turn.bh);
         let mut admitted = false;
-        arrivals.take_alike(|packet, payload| {
+        arrivals.take_alike(side.mtu, |packet, payload| {
             self.tally.traffic(Direction::In, packet);
             if !self.admits(packet, side.path.as_ref()) {
                 return;
             }
             admitted = true;
-            self.tally.add(Counter::Responses, 1);
+            self.tally.add(Counter::Responses, packet.run.packets);
             let host = &mut side.requests.host_for(self, payload);
-            if !side.parked.is_empty() || side.requester.receive(host, &packet.run) == 0 {
-                side.parked.park(self, packet, payload);
+            let taken = match side.parked.is_empty() {
+                true => side.requester.receive(host, &packet.run),
+                false => 0,
+            };
+            if taken < packet.run.packets {
+                side.parked.park(self, (packet, taken), payload, side.mtu);
             }
         });
         if !admitted {

@@ -113,28 +113,40 @@ impl Visit<'_> {
             dispatch(backoff, batch, 0)?;
         }
 
-        let mut packet = *run.packet;
-        for index in 0..whole.packets {
-            packet.run = whole.slice(index, 1, run.mtu);
-            self.turn.spend(1, packet.run.len);
+        // A last packet differs from those before it if it ends the message or asks for an ACK.
+        let plain = (whole.packets).saturating_sub((whole.last || whole.ack_request).into());
+        let (mut packet, mut next) = (*run.packet, 0);
+        while next < whole.packets {
+            let first = next;
+            packet.run = whole.slice(first, 1, run.mtu);
             if !batch
                 .as_ref()
                 .is_some_and(|open| open.has_room_for(&packet))
             {
-                dispatch(backoff, batch, index)?;
+                dispatch(backoff, batch, first)?;
                 *batch = Batch::new(run.path, purpose, &packet);
             }
-            let open = batch.as_mut().ok_or(Unwritten::NoMemory);
-            match open.and_then(|open| open.write(&packet, run.payload, run.mtu.span(index))) {
-                Ok(()) => self.tally.trace(Direction::Out, &packet.run),
-                Err(unwritten) => {
-                    dispatch(backoff, batch, index)?;
-                    match unwritten {
-                        Unwritten::NoPayload => return Err(self.later()),
-                        Unwritten::NoMemory => self.not_sent(backoff, Undelivered::Full, 1, 1)?,
-                    }
-                    dispatch(backoff, batch, index.saturating_add(1))?;
+            let (mut written, mut result) = (0, Err(Unwritten::NoMemory));
+            if let Some(open) = batch {
+                let (before, alike) = (open.layout.packets(), plain.saturating_sub(first));
+                let from = run.mtu.span(first);
+                result = open.write(&packet, alike.saturating_sub(1), run.payload, from);
+                written = open.layout.packets().saturating_sub(before).into();
+            }
+            next = first.saturating_add(written);
+            let part = whole.slice(first, written.max(1), run.mtu);
+            self.turn.spend(part.packets, part.len);
+            if written > 0 {
+                self.tally.trace(Direction::Out, &part);
+            }
+            if let Err(unwritten) = result {
+                dispatch(backoff, batch, next)?;
+                match unwritten {
+                    Unwritten::NoPayload => return Err(self.later()),
+                    Unwritten::NoMemory => self.not_sent(backoff, Undelivered::Full, 1, 1)?,
                 }
+                next = next.saturating_add(1);
+                dispatch(backoff, batch, next)?;
             }
         }
         if !run.followed || purpose != Purpose::Several {

@@ -27,7 +27,9 @@ use roxe_proto::{
         Reason,
         Span, //
     },
+    number::Mtu,
     run::Atomic,
+    wire::Middle,
 };
 
 /// The bytes that a run carries.
@@ -41,6 +43,8 @@ pub(crate) enum Payload<'a> {
     Remote(Scope<'a>, Span),
     /// In a packet, from this offset on.
     Packet(&'a Skb, u32),
+    /// In middle packets of a batch, each with one MTU of it, from this offset on.
+    Middles(&'a Skb, u32, Mtu),
 }
 
 /// Calls `each` for the parts of `sges` that hold `len` bytes from `offset` on.
@@ -91,6 +95,19 @@ impl Payload<'_> {
             Self::Packet(skb, start) => {
                 let start = start.saturating_add(from);
                 skb.pieces(start, len, each).ok_or(Fault::Later)?
+            }
+            Self::Middles(skb, start, mtu) => {
+                let (mut from, end) = (from, from.saturating_add(len));
+                while from < end {
+                    let packets = mtu.packets(from.saturating_add(1));
+                    let next = mtu.span(packets).min(end);
+                    let gaps = packets.saturating_sub(1).saturating_mul(Middle::OVERHEAD);
+                    let at = start.saturating_add(from).saturating_add(gaps);
+                    let part = next.saturating_sub(from);
+                    skb.pieces(at, part, &mut *each).ok_or(Fault::Later)??;
+                    from = next;
+                }
+                Ok(())
             }
         }
     }

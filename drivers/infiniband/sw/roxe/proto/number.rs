@@ -138,14 +138,15 @@ impl Mtu {
     }
 
     /// Returns the MTU in bytes.
+    #[inline]
     pub const fn bytes(self) -> u32 {
-        1 << self.shift
+        1u32.wrapping_shl(self.shift as u32)
     }
 
     /// Returns the number of packets in a message of `len` bytes. An empty message takes one.
     #[inline]
     pub const fn packets(self, len: u32) -> u32 {
-        (len.saturating_sub(1) >> self.shift).wrapping_add(1)
+        (len.saturating_sub(1).wrapping_shr(self.shift as u32)).wrapping_add(1)
     }
 
     /// Returns the bytes in `packets` full packets.

@@ -5,6 +5,7 @@
 pub mod batch;
 mod bytes;
 mod envelope;
+mod middle;
 mod opcode;
 mod transport;
 
@@ -14,6 +15,10 @@ pub use self::envelope::{
     Gid,
     GRH_LEN,
     UDP_PORT, //
+};
+pub use self::middle::{
+    Middle,
+    BTH_LEN, //
 };
 
 use self::bytes::Writer;
@@ -159,6 +164,7 @@ impl Invariant {
 
     /// Copies the IP header, the UDP header and the BTH from `head`, with ones in the fields
     /// that may change on the way. Returns `None` if `head` does not hold them.
+    #[inline]
     pub fn new(head: &[u8]) -> Option<Self> {
         // TOS, TTL, the two checksums, and the congestion bits.
         const IPV4: &[usize] = &[1, 8, 10, 11, 26, 27, 32];
@@ -181,6 +187,7 @@ impl Invariant {
     }
 
     /// Returns the bytes with which the CRC starts.
+    #[inline]
     pub fn bytes(&self) -> &[u8] {
         let len = self.covers.saturating_add(Self::PREFIX);
         self.bytes.get(..len).unwrap_or_default()

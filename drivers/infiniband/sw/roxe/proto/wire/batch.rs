@@ -88,6 +88,22 @@ impl Layout {
         })
     }
 
+    /// Returns how many more packets as long as the first the batch can take.
+    #[inline]
+    pub fn room(&self) -> u16 {
+        let stride = self.first.saturating_sub(self.shared);
+        let fit = MAX_LEN.saturating_sub(self.len).checked_div(stride);
+        let fit = fit.filter(|_| !self.ended).unwrap_or(0);
+        fit.min(MAX_PACKETS.saturating_sub(self.packets))
+    }
+
+    /// Adds a packet as long as the first, for which there is [`Self::room`].
+    #[inline]
+    pub fn repeat(&mut self) {
+        self.packets = self.packets.saturating_add(1);
+        self.len = (self.len).saturating_add(self.first.saturating_sub(self.shared));
+    }
+
     /// Returns the number of packets.
     pub const fn packets(&self) -> u16 {
         self.packets
@@ -99,12 +115,14 @@ impl Layout {
     }
 
     /// Returns the bytes that the packets take once they are split.
+    #[inline]
     pub fn wire_len(&self) -> u32 {
         let copies = u32::from(self.packets.saturating_sub(1));
         (copies.saturating_mul(self.shared.into())).saturating_add(self.len.into())
     }
 
     /// Returns the length of a packet without the shared headers, if there are several.
+    #[inline]
     pub fn stride(&self) -> Option<core::num::NonZeroU16> {
         core::num::NonZeroU16::new(self.first.saturating_sub(self.shared))
             .filter(|_| self.packets > 1)

@@ -21,14 +21,17 @@ impl<'a> Reader<'a> {
         Some(*field)
     }
 
+    #[inline(always)]
     pub(super) fn u16(&mut self) -> Option<u16> {
         self.bytes().map(u16::from_be_bytes)
     }
 
+    #[inline(always)]
     pub(super) fn u32(&mut self) -> Option<u32> {
         self.bytes().map(u32::from_be_bytes)
     }
 
+    #[inline(always)]
     pub(super) fn u64(&mut self) -> Option<u64> {
         self.bytes().map(u64::from_be_bytes)
     }
@@ -54,14 +57,17 @@ impl<'a> Writer<'a> {
         }
     }
 
+    #[inline(always)]
     pub(super) fn u16(&mut self, value: u16) {
         self.bytes(value.to_be_bytes());
     }
 
+    #[inline(always)]
     pub(super) fn u32(&mut self, value: u32) {
         self.bytes(value.to_be_bytes());
     }
 
+    #[inline(always)]
     pub(super) fn u64(&mut self, value: u64) {
         self.bytes(value.to_be_bytes());
     }

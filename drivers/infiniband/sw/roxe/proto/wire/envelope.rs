@@ -51,15 +51,18 @@ impl Envelope {
     }
 
     /// Returns whether the packet is IPv4.
+    #[inline(always)]
     pub const fn is_ipv4(&self) -> bool {
         self.destination.to_ipv4_mapped().is_some()
     }
 
     /// Returns whether the destination is a multicast group.
+    #[inline(always)]
     pub const fn is_multicast(&self) -> bool {
         self.destination.to_canonical().is_multicast()
     }
 
+    #[inline(always)]
     const fn ip_len(&self) -> u32 {
         if self.is_ipv4() {
             IPV4_LEN
@@ -69,11 +72,13 @@ impl Envelope {
     }
 
     /// Returns the length of both headers.
+    #[inline(always)]
     pub const fn header_len(&self) -> u32 {
         self.ip_len().saturating_add(UDP_LEN)
     }
 
     /// Parses both headers of a packet of `len` bytes.
+    #[inline(always)]
     pub(super) fn parse(reader: &mut Reader<'_>, len: u32) -> Option<Self> {
         let word = reader.u32()?;
         let mut envelope = match word >> 24 {
@@ -87,6 +92,7 @@ impl Envelope {
             .then_some(envelope)
     }
 
+    #[inline(always)]
     fn parse_ipv4(reader: &mut Reader<'_>, word: u32, len: u32) -> Option<Self> {
         let (_id, fragment) = (reader.u16()?, reader.u16()?);
         let [hop_limit, protocol, _, _] = reader.bytes()?;
@@ -102,6 +108,7 @@ impl Envelope {
             .then_some(envelope)
     }
 
+    #[inline(always)]
     fn parse_ipv6(reader: &mut Reader<'_>, word: u32, len: u32) -> Option<Self> {
         let payload_len = u32::from(reader.u16()?);
         let [protocol, hop_limit] = reader.bytes()?;
@@ -120,6 +127,7 @@ impl Envelope {
     }
 
     /// Writes both headers for a packet of `len` bytes.
+    #[inline(always)]
     pub(super) fn emit(&self, writer: &mut Writer<'_>, len: u32) {
         self.emit_ip(writer, len);
         writer.u16(self.source_port);
@@ -128,6 +136,7 @@ impl Envelope {
         writer.u16(0);
     }
 
+    #[inline(always)]
     fn emit_ip(&self, writer: &mut Writer<'_>, len: u32) {
         let class = u32::from(self.traffic_class);
         if !self.is_ipv4() {
@@ -166,6 +175,7 @@ impl Envelope {
 }
 
 /// Returns the Internet checksum of an IPv4 header.
+#[inline(always)]
 fn checksum(words: &[u32; 5]) -> u16 {
     let fold = |sum: u64| (sum >> 16).wrapping_add(sum & 0xffff);
     let sum = words

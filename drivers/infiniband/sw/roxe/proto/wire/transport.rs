@@ -45,6 +45,7 @@ const DEFAULT_PKEY: u16 = 0xffff;
 const FULL_MEMBER: u16 = 0x8000;
 
 /// Parses the transport headers. The run's length is left to the caller, who gets the pad count.
+#[inline]
 pub(super) fn parse(reader: &mut Reader<'_>) -> Result<(Service, Qpn, Run, u32), Reject> {
     let mut bth = || Some((reader.bytes()?, reader.u16()?, reader.u32()?, reader.u32()?));
     let ([opcode, flags], pkey, destination, sequence) = bth().ok_or(Reject::Malformed)?;
@@ -185,6 +186,7 @@ pub(super) fn extension_len(run: &Run) -> u32 {
 }
 
 /// Writes the transport headers of a run of one packet.
+#[inline]
 pub(super) fn emit(writer: &mut Writer<'_>, packet: &Packet) {
     let run = &packet.run;
     let (first, last) = (run.first, run.last);

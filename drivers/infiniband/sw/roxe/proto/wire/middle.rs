@@ -1,0 +1,114 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The middle packets of a message, whose headers follow from those of the one before.
+
+use super::Packet;
+use crate::{
+    number::Psn,
+    run::Body, //
+};
+
+/// The length of a BTH, the only transport header of a middle packet.
+pub const BTH_LEN: usize = super::transport::BTH_LEN as usize;
+
+/// Returns what each bit of a big-endian field adds to a CRC-32, if `after` bytes follow it.
+///
+/// A CRC is linear: changing bits of the message changes it by the sum of their weights.
+#[expect(
+    clippy::arithmetic_side_effects,
+    clippy::indexing_slicing,
+    reason = "evaluated at build time"
+)]
+const fn weights<const BITS: usize>(after: usize) -> [u32; BITS] {
+    const POLYNOMIAL: u32 = 0xedb8_8320;
+
+    let mut weights = [0; BITS];
+    let mut bit = 0;
+    while bit < BITS {
+        let (mut crc, mut shifts) = (1 << (bit % 8), 8 * (1 + bit / 8 + after));
+        while shifts > 0 {
+            crc = (crc >> 1) ^ ((crc & 1) * POLYNOMIAL);
+            shifts -= 1;
+        }
+        weights[bit] = crc;
+        bit += 1;
+    }
+    weights
+}
+
+/// The PSN ends the BTH. The rest of the IPv4 header, UDP's and the BTH follow the ID.
+static PSN_WEIGHTS: [u32; 24] = weights(0);
+static ID_WEIGHTS: [u32; 16] = weights(14 + 8 + BTH_LEN);
+
+/// Returns how a CRC changes as a field that holds `old` counts up by one.
+#[inline(always)]
+fn step(weights: &[u32], old: u32) -> u32 {
+    let flipped = (old.trailing_ones() as usize).saturating_add(1);
+    let weights = weights.iter().take(flipped);
+    weights.fold(0, |sum, weight| sum ^ weight)
+}
+
+/// The headers of a middle packet in a batch, where each IPv4 ID is one above the last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Middle {
+    /// The BTH, but for the PSN.
+    bth: [u8; BTH_LEN],
+    psn: Psn,
+    id: Option<u16>,
+    crc: u32,
+}
+
+impl Middle {
+    /// The bytes between the payloads of two in a batch: an ICRC and a BTH.
+    pub const OVERHEAD: u32 = super::ICRC_LEN + BTH_LEN as u32;
+
+    /// Takes a packet that starts with `head`, if the next one can differ only in its numbers.
+    ///
+    /// `crc` is the CRC of its [`Invariant`](super::Invariant).
+    #[inline]
+    pub fn of(packet: &Packet, head: &[u8], crc: u32) -> Option<Self> {
+        let run = &packet.run;
+        let plain = !(run.first || run.last || run.ack_request || run.solicited);
+        let data = matches!(
+            run.body,
+            Body::Send(_) | Body::Write { .. } | Body::ReadResponse(_)
+        );
+        if !plain || !data || run.len & 3 != 0 {
+            return None;
+        }
+        let id = u16::from_be_bytes(*head.get(4..)?.first_chunk()?);
+        let bth = head.get(packet.envelope.header_len() as usize..)?;
+        let bth: [u8; BTH_LEN] = *bth.first_chunk()?;
+        // A peer may declare padding in a packet that needs none.
+        (bth[1] & 0x30 == 0).then_some(Self {
+            bth,
+            psn: run.psn,
+            id: packet.envelope.is_ipv4().then_some(id),
+            crc,
+        })
+    }
+
+    /// Moves on to the next packet.
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.crc ^= step(&PSN_WEIGHTS, self.psn.get());
+        self.psn = self.psn.advance(1);
+        if let Some(id) = &mut self.id {
+            self.crc ^= step(&ID_WEIGHTS, (*id).into());
+            *id = id.wrapping_add(1);
+        }
+    }
+
+    /// Returns the BTH.
+    #[inline(always)]
+    pub fn bth(&self) -> [u8; BTH_LEN] {
+        let mut bth = self.bth;
+        [_, bth[9], bth[10], bth[11]] = self.psn.get().to_be_bytes();
+        bth
+    }
+
+    /// Returns the CRC up to the end of the BTH.
+    pub const fn crc(&self) -> u32 {
+        self.crc
+    }
+}
