@@ -4,6 +4,7 @@
 Each round takes one figure for every row and driver, the drivers in turn and a
 different one first each round. The table gives the medians, and how many times
 better roxe is than each of the others. The limit/ rows show what one CPU can do.
+A second table sets roxe's figures against its targets.
 
 The fair/ rows run three victims beside a flood. They have tables of their own, and
 run once whatever --rounds says, with timed runs four times as long.
@@ -16,11 +17,14 @@ import platform
 import statistics
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import fairness
 import rig
-from rows import ROWS, Metric, Row
+import targets
+from rows import SUITES
+from trial import Row, Suite, Trial
 
 DRIVERS = ("roxe", "rxe", "siw", "tcp", "cpu")
 
@@ -33,7 +37,8 @@ def words(text: str) -> list[str]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = [*(row.name for row in ROWS), *fairness.PLACES]
+    rows = [(row, trial.drivers) for s in SUITES for trial in s.trials for row in trial.rows]
+    names = [*dict.fromkeys(row.name for row, _ in rows), *fairness.PLACES]
     parser = argparse.ArgumentParser(
         prog="make bench ARGS=",
         description=__doc__,
@@ -63,33 +68,53 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"no row has {part!r} in its name; --help lists them")
     parts = args.rows or [""]
 
-    def chosen(name: str, drivers: tuple[str, ...]) -> bool:
+    def chosen(name: str, drivers: Sequence[str]) -> bool:
         return any(part in name for part in parts) and any(d in args.drivers for d in drivers)
 
-    args.rows = [row for row in ROWS if chosen(row.name, row.drivers)]
+    args.rows = list(dict.fromkeys(row for row, drivers in rows if chosen(row.name, drivers)))
     args.places = [name for name in fairness.PLACES if chosen(name, fairness.DRIVERS)]
     if not args.rows and not args.places:
         parser.error("none of those drivers takes part in those rows")
     return args
 
 
-def measure(args: argparse.Namespace) -> Samples:
-    samples: Samples = defaultdict(list)
-    for topology, group in itertools.groupby(args.rows, lambda row: row.topology):
-        rows = list(group)
-        with topology.build() as link:
-            for turn, row in itertools.product(range(args.rounds), rows):
-                drivers = [driver for driver in row.drivers if driver in args.drivers]
+def measure[Stage](suite: Suite[Stage], args: argparse.Namespace, samples: Samples) -> None:
+    """Run all rounds of a suite. A trial keeps a figure only for the rows that were chosen."""
+
+    def record(trial: Trial[Stage], driver: str, figures: Sequence[float] | Exception) -> None:
+        for index, row in enumerate(trial.rows):
+            if row not in args.rows:
+                continue
+            taken = samples[row, driver]
+            if isinstance(figures, Exception):
+                taken.append(None)
+                note = f"FAILED: {figures}"
+            else:
+                taken.append(figures[index])
+                note = f"{row.metric.format(figures[index])} {row.metric.value}"
+            print(f"round {len(taken)} {row.name} {driver}: {note}", file=sys.stderr)
+
+    entries = [
+        (trial, drivers)
+        for trial in suite.trials
+        if any(row in args.rows for row in trial.rows)
+        and (drivers := [driver for driver in trial.drivers if driver in args.drivers])
+    ]
+    if not entries:
+        return
+    try:
+        with suite.build() as stage:
+            for turn, (trial, drivers) in itertools.product(range(args.rounds), entries):
                 first = turn % len(drivers)
                 for driver in drivers[first:] + drivers[:first]:
                     try:
-                        figure = row.measure(link, driver, args.seconds)
-                        note = f"{figure:.1f} {row.metric.value}"
-                    except rig.RunError as error:
-                        figure, note = None, f"FAILED: {error}"
-                    samples[row, driver].append(figure)
-                    print(f"round {turn + 1} {row.name} {driver}: {note}", file=sys.stderr)
-    return samples
+                        record(trial, driver, trial.run(stage, driver, args.seconds))
+                    except (rig.RunError, OSError) as error:
+                        record(trial, driver, error)
+    except (rig.RunError, OSError) as error:
+        for trial, drivers in entries:
+            for driver in drivers:
+                record(trial, driver, error)
 
 
 def medians(samples: Samples, row: Row) -> dict[str, float]:
@@ -103,34 +128,43 @@ def medians(samples: Samples, row: Row) -> dict[str, float]:
 
 def ratios(row: Row, median: dict[str, float]) -> dict[str, float]:
     """Return how many times better roxe is than each other driver."""
-    ours = median.get("roxe")
     return {
-        driver: theirs / ours if row.metric is Metric.LAT else ours / theirs
-        for driver, theirs in median.items()
-        if driver != "roxe" and ours and theirs
+        driver: ratio
+        for driver in median
+        if driver != "roxe" and (ratio := targets.advantage(row, median, driver))
     }
 
 
 def print_table(samples: Samples, rows: list[Row]) -> None:
     drivers = [driver for driver in DRIVERS if any((row, driver) in samples for row in rows)]
     peers = [d for d in drivers[1:] if d != "cpu"] if "roxe" in drivers else []
+    width = max(len(row.name) for row in rows) + 2
 
     def line(name: str, unit: str, cells: list[str]) -> None:
-        print(f"{name:<24}{unit:<7}" + "".join(f"{cell:>9}" for cell in cells))
+        print(f"{name:<{width}}{unit:<7}" + "".join(f"{cell:>9}" for cell in cells))
 
     line("row", "unit", [*drivers, *(f"vs {peer}" for peer in peers)])
     for row in rows:
         median = medians(samples, row)
         ratio = ratios(row, median)
         cells = [
-            f"{median[d]:.1f}" if d in median else "failed" if (row, d) in samples else "-"
+            row.metric.format(median[d])
+            if d in median
+            else "failed"
+            if (row, d) in samples
+            else "-"
             for d in drivers
         ]
         cells += [f"{ratio[peer]:.2f}x" if peer in ratio else "-" for peer in peers]
         line(row.name, row.metric.value, cells)
 
 
-def write_json(samples: Samples, places: list[fairness.Place], args: argparse.Namespace) -> None:
+def write_json(
+    samples: Samples,
+    judged: list[targets.Target],
+    places: list[fairness.Place],
+    args: argparse.Namespace,
+) -> None:
     rows = {
         row.name: {
             "unit": row.metric.value,
@@ -140,27 +174,45 @@ def write_json(samples: Samples, places: list[fairness.Place], args: argparse.Na
         }
         for row in args.rows
     }
-    fair = {place.name: place.report() for place in places}
-    report = {"kernel": platform.release(), "seconds": args.seconds, "rows": rows, "fairness": fair}
+    report = {
+        "kernel": platform.release(),
+        "seconds": args.seconds,
+        "rows": rows,
+        "targets": {
+            target.name: {
+                "figure": target.figure,
+                "target": target.bound,
+                "verdict": target.verdict,
+            }
+            for target in judged
+        },
+        "fairness": {place.name: place.report() for place in places},
+    }
     args.json.write_text(json.dumps(report, indent=2) + "\n")
 
 
 def main() -> int:
     args = parse_arguments()
+    samples: Samples = defaultdict(list)
     try:
         for driver in rig.MODULES.keys() & args.drivers:
             rig.run("modprobe", rig.MODULES[driver])
-        samples = measure(args)
+        for suite in SUITES:
+            measure(suite, args, samples)
         places = [fairness.measure(name, args) for name in args.places]
     except rig.RunError as error:
         print(f"bench: {error}", file=sys.stderr)
         return 1
     if args.rows:
         print_table(samples, args.rows)
+    medians_by_row = {row: medians(samples, row) for row in args.rows}
+    judged = targets.judge(medians_by_row) if "roxe" in args.drivers else []
+    if judged:
+        targets.print_table(judged)
     for place in places:
         place.print_tables()
     if args.json:
-        write_json(samples, places, args)
+        write_json(samples, judged, places, args)
     return any(None in figures for figures in samples.values()) or any(p.failed for p in places)
 
 

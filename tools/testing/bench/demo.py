@@ -6,7 +6,8 @@ import sys
 import textwrap
 
 import rig
-from rows import Metric, perftest_column
+from streams import perftest_column
+from trial import Metric
 
 DRIVER = "roxe"
 

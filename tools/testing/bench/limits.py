@@ -1,47 +1,69 @@
 # SPDX-License-Identifier: GPL-2.0
-"""What one CPU can do at best: copy, checksum, and enter the driver."""
+"""What one CPU can do at best: copy, checksum, enter the driver, and carry a datagram."""
 
-import functools
 import os
+import re
+import statistics
+import subprocess
 import tempfile
 import time
-import zlib
-from collections.abc import Callable
 from pathlib import Path
 
 import rig
+from rig import MIB
+from trial import Metric, Row, Trial
+
+# The largest block that tcrypt hashes.
+CRC_BLOCK = 8192
 
 
-def _rate(work: Callable[[], object], size: int, seconds: int) -> float:
-    """Repeat work on that many bytes, and return MiB/s."""
-    start, done = time.monotonic(), 0
-    while (elapsed := time.monotonic() - start) < seconds:
-        work()
-        done += size
-    return done / elapsed / rig.MIB
-
-
-def copy_rate(size: int, seconds: int) -> float:
+def _copy_rate(_link: rig.Link, _driver: str, seconds: int) -> list[float]:
     """Let the kernel copy from one set of pages to another, by reading a file in memory."""
-    buffer = bytearray(size)
+    buffer = bytearray(MIB)
     with tempfile.TemporaryFile(dir="/dev/shm", buffering=0) as file:
-        file.write(os.urandom(size))
-        return _rate(lambda: os.preadv(file.fileno(), [buffer], 0), size, seconds)
+        file.write(os.urandom(MIB))
+        start, copies = time.monotonic(), 0
+        while (elapsed := time.monotonic() - start) < seconds:
+            os.preadv(file.fileno(), [buffer], 0)
+            copies += 1
+    return [copies / elapsed]
 
 
-def crc_rate(size: int, seconds: int) -> float:
-    """Run zlib's CRC-32. It has the ICRC's polynomial, but is not the kernel's code."""
-    data = os.urandom(size)
-    return _rate(lambda: zlib.crc32(data), size, seconds)
+def _crc_cycles() -> int:
+    """Return the cycles for one block. tcrypt measures as it loads, logs, and declines to stay."""
+    with open(os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as log:
+        log.seek(0, os.SEEK_END)
+        load = subprocess.run(["modprobe", "tcrypt", "mode=300", "alg=crc32"], capture_output=True)
+        text = b"".join(iter(lambda: log.read(8192), None)).decode()
+    match = re.search(rf"{CRC_BLOCK} bytes per update.*?(\d+) cycles/operation", text, re.DOTALL)
+    if not match:
+        raise rig.RunError(f"tcrypt gave no figure:\n{load.stderr.decode()}{rig.tail(text)}")
+    return int(match[1])
 
 
-@functools.cache
-def _doorbell_program() -> str:
-    program = str(Path(tempfile.mkdtemp(), "doorbell"))
-    rig.run("gcc", "-o", program, str(Path(__file__).with_name("doorbell.c")), "-libverbs")
-    return program
+def _crc_rate(_link: rig.Link, _driver: str, seconds: int) -> list[float]:
+    """Time crc32_le, which makes the ICRC, with the kernel's own benchmark of its hashes.
+
+    AF_ALG would be simpler, but by default it does not offer CRC-32.
+    """
+    megahertz = re.findall(r"cpu MHz\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text())
+    cycles = statistics.median(_crc_cycles() for _ in range(5 * seconds))
+    return [CRC_BLOCK * float(megahertz[0]) * 1e6 / cycles / MIB]
 
 
-def doorbell_time(end: rig.End, seconds: int) -> float:
-    """Return the microseconds that a doorbell takes when nothing was posted."""
-    return float(rig.run(_doorbell_program(), end.device, str(seconds)))
+def _doorbell_time(link: rig.Link, driver: str, seconds: int) -> list[float]:
+    """Time a doorbell when nothing was posted."""
+    with link.devices(driver):
+        return [float(rig.run(rig.compiled("doorbell"), link.client.device, str(seconds)))]
+
+
+def _datagram_time(link: rig.Link, _driver: str, seconds: int) -> list[float]:
+    """Time one small UDP datagram from socket to socket, with its two system calls."""
+    ends = (link.client.namespace_file, link.server.namespace_file, link.server.address)
+    return [float(rig.run(rig.compiled("datagram"), *ends, str(seconds)))]
+
+
+COPY = Trial([Row("limit/copy", Metric.BW)], ["cpu"], _copy_rate)
+CRC = Trial([Row("limit/crc", Metric.BW)], ["cpu"], _crc_rate)
+DOORBELL = Trial([Row("limit/doorbell", Metric.LAT)], ["roxe", "rxe"], _doorbell_time)
+UDP = Trial([Row("limit/udp", Metric.LAT)], ["cpu"], _datagram_time)

@@ -1,10 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0
 """Links, RDMA devices and client-server runs inside the guest."""
 
+import functools
 import ipaddress
 import itertools
 import json
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -38,6 +40,14 @@ def run(*command: str) -> str:
     return result.stdout
 
 
+@functools.cache
+def compiled(name: str) -> str:
+    """Build one of the C programs in this directory, and return its path."""
+    program, source = Path(tempfile.mkdtemp(), name), Path(__file__).with_name(f"{name}.c")
+    run("gcc", "-O1", "-Wall", "-o", str(program), str(source), "-libverbs")
+    return str(program)
+
+
 @dataclass(frozen=True)
 class End:
     """One end of a link: a netdev with an address, and the RDMA device on it."""
@@ -50,9 +60,13 @@ class End:
     def device(self) -> str:
         return f"rdma_{self.netdev}"
 
+    @property
+    def namespace_file(self) -> str:
+        return f"/run/netns/{self.namespace}"
+
     def inside(self, *command: str) -> list[str]:
         """Return the command line that runs a command in this end's namespace."""
-        enter = ["nsenter", f"--net=/run/netns/{self.namespace}"] if self.namespace else []
+        enter = ["nsenter", f"--net={self.namespace_file}"] if self.namespace else []
         return [*enter, *command]
 
     def run(self, *command: str) -> str:
@@ -144,9 +158,9 @@ def next_port() -> int:
 
 
 @contextmanager
-def dummy(mtu: int) -> Iterator[Link]:
-    """A dummy netdev, for traffic within one device."""
-    end = End("solo", "192.0.2.1")
+def dummy(mtu: int, number: int = 0) -> Iterator[Link]:
+    """A dummy netdev, for traffic within one device. Several need different numbers."""
+    end = End(f"solo{number or ''}", f"192.0.2.{number + 1}")
     run("ip", "link", "add", "name", end.netdev, "type", "dummy")
     try:
         end.bring_up(mtu)

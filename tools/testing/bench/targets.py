@@ -1,0 +1,93 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The speed that roxe aims for, and whether a run's medians reach it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from scaling import CROWDS
+from trial import Row
+
+#: For each row that was run, the median of each driver that finished it.
+type Medians = dict[Row, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    figure: float | None
+    least: float | None = None
+    most: float | None = None
+
+    @property
+    def bound(self) -> str:
+        return f">= {self.least}" if self.most is None else f"<= {self.most}"
+
+    @property
+    def verdict(self) -> str:
+        if self.figure is None:
+            return "no figure"
+        low = self.least is not None and self.figure < self.least
+        high = self.most is not None and self.figure > self.most
+        return "MISSED" if low or high else "met"
+
+
+def _divide(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top is not None and bottom else None
+
+
+def advantage(row: Row, median: dict[str, float], rival: str) -> float | None:
+    """Return how many times better roxe is than the rival."""
+    ours, theirs = median.get("roxe"), median.get(rival)
+    return _divide(theirs, ours) if row.metric.is_cost else _divide(ours, theirs)
+
+
+def _of_row(
+    row: Row, median: dict[str, float], other: Callable[[str, str], float | None]
+) -> Iterator[Target]:
+    def ahead(times: int, *rivals: str) -> Target:
+        leads = [lead for rival in rivals if (lead := advantage(row, median, rival)) is not None]
+        least = min(leads) if len(leads) == len(rivals) else None
+        return Target(f"{row.name}, vs {' and '.join(rivals)}", least, least=times)
+
+    def beside(name: str, driver: str = "roxe", **bound: float) -> Target:
+        return Target(f"{row.name} / {name}", _divide(ours, other(name, driver)), **bound)
+
+    ours = median.get("roxe")
+    few, many = map(str, CROWDS)
+    match row.name.replace("/", "-").split("-"):
+        case ["device", _, _, "64"]:
+            yield ahead(4, "rxe", "siw")
+        case ["device", _, "bw", _]:
+            yield ahead(3, "rxe", "siw")
+            yield beside("limit/copy", "cpu", least=0.8)
+        case ["veth9000", _, _, "64"]:
+            yield ahead(2, "rxe")
+        case ["veth9000" | "veth1500", _, "bw", _]:
+            yield ahead(3, "rxe")
+        case ["nvme", *_]:
+            yield ahead(2, "rxe", "siw")
+        case ["pairs", "two", size]:
+            yield beside(f"pairs/one-{size}", least=1.7)
+        case ["qps", kind, qps] if qps == many:
+            yield beside(f"qps/{kind}-{few}", most=1.2)
+
+
+def judge(medians: Medians) -> list[Target]:
+    """Return the targets of the rows that were run. Against two rivals, the better one counts."""
+    by_name = {row.name: median for row, median in medians.items()}
+
+    def other(name: str, driver: str) -> float | None:
+        return by_name.get(name, {}).get(driver)
+
+    return [target for row, median in medians.items() for target in _of_row(row, median, other)]
+
+
+def print_table(targets: list[Target]) -> None:
+    def line(name: str, *cells: str) -> None:
+        print((f"{name:<44}" + "".join(f"{cell:>11}" for cell in cells)).rstrip())
+
+    print()
+    line("roxe", "", "target")
+    for target in targets:
+        figure = "-" if target.figure is None else f"{target.figure:.2f}"
+        line(target.name, figure, target.bound, target.verdict)

@@ -1,0 +1,209 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Usage: traffic CLIENT_DEVICE GID_INDEX SERVER_DEVICE GID_INDEX
+ *
+ * Holds both ends of many RC connections, and acts only when told to, so that
+ * its caller can measure one step apart from the set-up. It prints a line when
+ * it is ready, and one after each of these commands on standard input:
+ *
+ * connect QPS DEPTH
+ *	Adds QPs, joined in pairs, the first of each on the client's device.
+ *	Each has room for DEPTH sends and one receive, and none for READs.
+ * write ACTIVE SIZE WINDOW MILLISECONDS MESSAGES
+ *	Posts signaled WRITEs to the first ACTIVE QPs in turn, with at most WINDOW
+ *	in flight, for at least that long and that many. Prints how many there
+ *	were, and the clock before the first and after the last completion.
+ * map BYTES
+ *	Maps memory in small pages, and prints its address.
+ * register TIMES
+ *	Makes that many MRs of the memory that was mapped last.
+ */
+
+#include <sys/mman.h>
+
+#include "common.h"
+
+#define MAX_QPS 65536
+#define MAX_SIZE 65536
+#define MAX_WINDOW 128
+#define ACCESS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)
+
+static struct end {
+	struct ibv_pd *pd;
+	struct ibv_cq *cq;
+	struct ibv_mr *mr;
+	union ibv_gid gid;
+	int gid_index;
+	enum ibv_mtu mtu;
+	int in_flight;
+} ends[2];
+
+/* QP i is at end i % 2, and its peer is QP i ^ 1. */
+static struct sender {
+	struct ibv_qp *qp;
+	int room;
+} senders[MAX_QPS];
+static int sender_count;
+
+static void *map_pages(size_t bytes)
+{
+	void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (memory == MAP_FAILED || madvise(memory, bytes, MADV_NOHUGEPAGE) ||
+	    madvise(memory, bytes, MADV_POPULATE_WRITE))
+		err(1, "mapping %zu bytes", bytes);
+	return memory;
+}
+
+static void open_end(struct end *end, const char *device, const char *gid_index)
+{
+	struct ibv_context *context = open_device(device);
+	struct ibv_port_attr port;
+
+	end->pd = need(ibv_alloc_pd(context));
+	end->cq = need(ibv_create_cq(context, MAX_WINDOW, NULL, NULL, 0));
+	end->mr = need(ibv_reg_mr(end->pd, map_pages(MAX_SIZE), MAX_SIZE, ACCESS));
+	end->gid_index = atoi(gid_index);
+	if (ibv_query_gid(context, 1, end->gid_index, &end->gid) ||
+	    ibv_query_port(context, 1, &port))
+		errx(1, "cannot query %s", device);
+	end->mtu = port.active_mtu;
+}
+
+static void join(int index)
+{
+	static const int masks[] = {
+		[IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
+		[IBV_QPS_RTR] = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+				IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+		[IBV_QPS_RTS] = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
+				IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC,
+	};
+	const struct end *end = &ends[index % 2], *peer = &ends[(index ^ 1) % 2];
+	struct ibv_qp_attr attr = {
+		.qp_access_flags = IBV_ACCESS_REMOTE_WRITE,
+		.ah_attr = {
+			.grh = { .dgid = peer->gid, .sgid_index = end->gid_index, .hop_limit = 64 },
+			.is_global = 1,
+			.port_num = 1,
+		},
+		.path_mtu = end->mtu,
+		.dest_qp_num = senders[index ^ 1].qp->qp_num,
+		/* As perftest has them. */
+		.min_rnr_timer = 12, .timeout = 14, .retry_cnt = 7, .rnr_retry = 7,
+	};
+
+	make_ready(senders[index].qp, attr, masks);
+}
+
+static void connect_qps(int count, int depth)
+{
+	int first = sender_count;
+
+	if (count < 0 || count % 2 || count > MAX_QPS - first || depth < 1)
+		errx(2, "cannot add %d QPs of depth %d", count, depth);
+	sender_count += count;
+	for (int i = first; i < sender_count; i++) {
+		senders[i].qp = create_qp(ends[i % 2].pd, ends[i % 2].cq, IBV_QPT_RC, depth);
+		senders[i].room = depth;
+	}
+	for (int i = first; i < sender_count; i++)
+		join(i);
+}
+
+static void post(int index, int size)
+{
+	struct end *end = &ends[index % 2], *peer = &ends[(index ^ 1) % 2];
+	struct ibv_sge sge = { (uintptr_t)end->mr->addr, size, end->mr->lkey };
+	struct ibv_send_wr *refused, request = {
+		.wr_id = index,
+		.sg_list = &sge,
+		.num_sge = 1,
+		.opcode = IBV_WR_RDMA_WRITE,
+		.send_flags = IBV_SEND_SIGNALED,
+		.wr.rdma = { (uintptr_t)peer->mr->addr, peer->mr->rkey },
+	};
+
+	errno = ibv_post_send(senders[index].qp, &request, &refused);
+	if (errno)
+		err(1, "ibv_post_send");
+	senders[index].room--;
+	end->in_flight++;
+}
+
+static int in_flight(void)
+{
+	return ends[0].in_flight + ends[1].in_flight;
+}
+
+static void reap(void)
+{
+	struct ibv_wc done[MAX_WINDOW];
+
+	for (struct end *end = ends; end < ends + 2; end++) {
+		int count = end->in_flight ? ibv_poll_cq(end->cq, MAX_WINDOW, done) : 0;
+
+		if (count < 0)
+			errx(1, "ibv_poll_cq failed");
+		end->in_flight -= count;
+		for (int i = 0; i < count; i++) {
+			if (done[i].status)
+				errx(1, "a WRITE failed: %s", ibv_wc_status_str(done[i].status));
+			senders[done[i].wr_id].room++;
+		}
+	}
+}
+
+static void write_messages(int active, int size, int window, int milliseconds, int least)
+{
+	/* A run goes on where the last stopped, so that short ones too get to every QP. */
+	static int next;
+	double start = now();
+	long posted = 0;
+
+	if (active < 1 || active > sender_count || size < 0 || size > MAX_SIZE || window < 1 ||
+	    window > MAX_WINDOW)
+		errx(2, "cannot write %d bytes on %d QPs, %d at a time", size, active, window);
+	while (posted < least || posted % 16 || (now() - start) * 1e3 < milliseconds) {
+		int index = active > 1 ? next++ % active : 0;
+
+		while (in_flight() == window || !senders[index].room)
+			reap();
+		post(index, size);
+		posted++;
+	}
+	while (in_flight())
+		reap();
+	printf("%ld %f %f", posted, start, now());
+}
+
+int main(int argc, char **argv)
+{
+	void *memory = NULL;
+	size_t bytes = 0;
+	char line[128];
+
+	if (argc != 5)
+		errx(2, "usage: traffic CLIENT_DEVICE GID_INDEX SERVER_DEVICE GID_INDEX");
+	open_end(&ends[0], argv[1], argv[2]);
+	open_end(&ends[1], argv[3], argv[4]);
+
+	while (puts("") >= 0 && !fflush(stdout) && fgets(line, sizeof(line), stdin)) {
+		int n[5];
+
+		if (sscanf(line, "connect %d %d", &n[0], &n[1]) == 2) {
+			connect_qps(n[0], n[1]);
+		} else if (sscanf(line, "write %d %d %d %d %d", &n[0], &n[1], &n[2], &n[3], &n[4]) == 5) {
+			write_messages(n[0], n[1], n[2], n[3], n[4]);
+		} else if (sscanf(line, "map %zu", &bytes) == 1) {
+			memory = map_pages(bytes);
+			printf("%lu", (unsigned long)memory);
+		} else if (sscanf(line, "register %d", &n[0]) == 1) {
+			while (n[0]-- > 0)
+				need(ibv_reg_mr(ends[0].pd, memory, bytes, ACCESS));
+		} else {
+			errx(2, "unknown command: %s", line);
+		}
+	}
+	return 0;
+}

@@ -1,0 +1,83 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Drives traffic.c, for what perftest cannot do: very many QPs, and a step measured by itself."""
+
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from select import select
+
+import rig
+
+#: The most WRITEs in flight, which is perftest's default.
+WINDOW = 128
+# Making or destroying 16,384 QPs is slow under emulation.
+TIME_LIMIT = 4 * rig.TIME_LIMIT
+
+
+@dataclass(frozen=True)
+class Burst:
+    """Messages that were posted and completed between two readings of the monotonic clock."""
+
+    messages: int
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Traffic:
+    process: subprocess.Popen[bytes]
+
+    def _tell(self, *words: object) -> None:
+        assert self.process.stdin
+        with suppress(BrokenPipeError):  # the answer then says why
+            self.process.stdin.write(f"{' '.join(map(str, words))}\n".encode())
+
+    def answer(self) -> list[str]:
+        assert self.process.stdout and self.process.stderr
+        if not select([self.process.stdout], [], [], TIME_LIMIT)[0]:
+            raise rig.RunError(f"traffic: no answer after {TIME_LIMIT} s")
+        if not (line := self.process.stdout.readline()):
+            raise rig.RunError(self.process.stderr.read().decode().strip() or "traffic: killed")
+        return line.decode().split()
+
+    def connect(self, qps: int, depth: int) -> None:
+        self._tell("connect", qps, depth)
+        self.answer()
+
+    def start_writing(
+        self, size: int, *, active: int = 1, window: int = WINDOW, seconds: int = 0, least: int = 0
+    ) -> None:
+        self._tell("write", active, size, window, seconds * 1000, least)
+
+    def finish_writing(self) -> Burst:
+        messages, start, end = self.answer()
+        return Burst(int(messages), float(start), float(end))
+
+    def write(self, size: int, **options: int) -> Burst:
+        self.start_writing(size, **options)
+        return self.finish_writing()
+
+    def map(self, size: int) -> int:
+        self._tell("map", size)
+        return int(self.answer()[0])
+
+    def register(self, times: int) -> None:
+        self._tell("register", times)
+        self.answer()
+
+
+@contextmanager
+def traffic(link: rig.Link) -> Iterator[Traffic]:
+    """Start the program on the link's devices. Its objects are gone when the block has ended."""
+    ends = [word for end in (link.client, link.server) for word in (end.device, end.gid_index())]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        [rig.compiled("traffic"), *ends], bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe
+    ) as process:
+        try:
+            program = Traffic(process)
+            program.answer()
+            yield program
+        finally:
+            process.kill()
