@@ -145,6 +145,12 @@ impl Fifo {
         self.state.lock().rota.occupancy
     }
 
+    /// Returns whether work waits, and none of it is `owner`'s.
+    pub(crate) fn holds_only_others(&self, owner: &Owner) -> bool {
+        let load = self.state.lock().load(owner);
+        load.own == 0 && load.occupancy > 0
+    }
+
     /// Makes sure that a worker gives `qp` a turn that starts after this call. Works in any context.
     pub(crate) fn push(self: &Arc<Self>, qp: ArcBorrow<'_, Qp>) {
         self.push_and(qp, |_| ());

@@ -132,6 +132,8 @@ pub(super) struct Arrivals<'a> {
     current: Option<Arrival>,
     /// The number of the next packet of a batch, or `None` if there is no other.
     next: Option<u16>,
+    /// Whether a QP has had a turn.
+    delivered: bool,
 }
 
 impl Arrivals<'_> {
@@ -239,6 +241,7 @@ pub(crate) fn receive(device: &Device, skb: &Skb, bh: &Bh) {
         port,
         current: None,
         next: Some(0),
+        delivered: false,
     };
     arrivals.advance();
     while arrivals.current.is_some() {
@@ -291,9 +294,15 @@ fn deliver(
         .qps
         .get(number.get(), bh)
         .ok_or(Counter::DropUnknownQp)?;
-    let more = Turn::run(qp, bh, |visit| match &arrivals.current {
-        Some(first) if first.packet.run.body.is_response() => visit.take_responses(arrivals),
-        _ => visit.take_requests(arrivals),
+    let more = Turn::run(qp, bh, |visit| {
+        // One skb keeps the softirq for one turn, however many QPs it asks for READ data.
+        if core::mem::replace(&mut arrivals.delivered, true) {
+            visit.turn.end();
+        }
+        match &arrivals.current {
+            Some(first) if first.packet.run.body.is_response() => visit.take_responses(arrivals),
+            _ => visit.take_requests(arrivals),
+        }
     });
     if more {
         device.fifo.push(qp);

@@ -59,13 +59,17 @@ use roxe_kernel::{
         RcuCell,
         SpinLockBh, //
     },
-    trace,
+    system,
+    trace, //
 };
 use roxe_proto::{
     counter::Counter,
     number::Qpn,
     run::Service, //
 };
+
+/// The most turns that a doorbell gives its QP, while the workers are busy with other owners.
+const OWN_TURNS: u32 = 8;
 
 /// The state of a QP, with the values of `enum ib_qp_state`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -266,7 +270,7 @@ impl Qp {
         let qp = self.as_arc_borrow();
         let bh = Bh::disable();
         let mut refused = false;
-        let more = Turn::run(qp, &bh, |visit| {
+        let mut more = Turn::run(qp, &bh, |visit| {
             visit.tally.add(Counter::SendDoorbells, 1);
             trace::doorbell(&self.device.link, self.number.get(), || self.backlog());
             refused = !self.state().takes_sends() && visit.refuse_early_sends();
@@ -275,6 +279,14 @@ impl Qp {
         });
         drop(bh);
 
+        // Working on is quicker than waiting behind others, and takes nothing from their workers.
+        for _ in 1..OWN_TURNS {
+            if !more || self.seat.is_taken() || !self.device.fifo.holds_only_others(&self.owner) {
+                break;
+            }
+            system::cond_resched();
+            more = Turn::run(qp, &Bh::disable(), |visit| visit.send_turn(Giver::Worker));
+        }
         if let Some(pause) = more.then(|| self.device.fifo.ring(qp)).flatten() {
             let micros = self.device.fifo.pause(&self.owner, pause);
             self.count(Counter::PacingPauses, 1);
