@@ -22,7 +22,8 @@ static TABLES: [[u32; 256]; 16] = {
     tables
 };
 
-fn crc32(crc: u32, bytes: &[u8]) -> u32 {
+/// Continues a CRC-32 over `bytes`.
+pub fn crc32(crc: u32, bytes: &[u8]) -> u32 {
     let blocks = bytes.chunks_exact(16);
     let rest = blocks.remainder();
     let crc = blocks.fold(crc, |crc, block| {

@@ -2,6 +2,7 @@
 
 //! Properties that hold for any input, tried on seeded random ones.
 
+mod batch;
 mod depth;
 mod faults;
 mod fuzz;

@@ -1,0 +1,172 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Over veth many packets cross the IP stack as one skb, wherever nothing could tell."""
+
+import contextlib
+import random
+import socket
+
+import pytest
+from support.command import run
+from support.device import Deltas
+from support.lab import Route, inside
+from support.names import Status, Type
+from support.requests import pattern, read, send, write
+from support.tools import perftest
+from support.verbs import DEFAULTS, Qp, join
+from wire.packets import PORT, Envelope, icrc, is_roce, message, seal
+from wire.peer import Tap
+from wire.traffic import exchange, hosts, keep_order, qdisc, switched
+
+UDP_SEGMENT = 103
+both_versions = pytest.mark.parametrize("ip", [4, 6])
+
+
+@pytest.fixture
+def path():
+    return "wire"
+
+
+@contextlib.contextmanager
+def trips(device):
+    """Give a dictionary that ends up with the block's packets, and the skbs that carried them."""
+
+    def totals():
+        file = f"/sys/class/net/{device.netdev.name}/statistics/tx_packets"
+        return int(run("cat", file, netns=device.netns)), device.counter("sent_pkts")
+
+    found, (skbs, packets) = {}, totals()
+    yield found
+    after = totals()
+    found |= {"skbs": after[0] - skbs, "packets": after[1] - packets}
+
+
+@contextlib.contextmanager
+def without_segmentation(netdev):
+    run("ethtool", "-K", netdev.name, "tx-udp-segmentation", "off", netns=netdev.netns)
+    try:
+        yield
+    finally:
+        run("ethtool", "-K", netdev.name, "tx-udp-segmentation", "on", netns=netdev.netns)
+
+
+@both_versions
+def test_long_messages_take_few_trips_and_are_counted_exactly(route, ip):
+    deltas = route.deltas()
+    with trips(route.client) as requests, trips(route.server) as responses:
+        exchange(route, ip, size=300_001)
+    for sent in (requests, responses):
+        assert sent["packets"] > 290 and sent["skbs"] * 4 < sent["packets"]
+    moved = deltas.moved()
+    deltas.expect(rcvd_pkts=moved["sent_pkts"], rcvd_bytes=moved["sent_bytes"])
+    assert not {"rx_icrc_encapsulated", "rx_drop_malformed"} & moved.keys()
+
+
+@pytest.mark.parametrize("path_mtu", [1, 5])
+def test_any_length_and_any_cut_into_sges_arrives_whole(lab, path_mtu):
+    rng, size = random.Random(path_mtu), 150_000
+    with hosts(lab.wire(mtu=9000)) as (client, server):
+        qp, other = join(Qp(client), Qp(server), path_mtu=path_mtu)
+        source, copy, target = (
+            client.memory(pattern(size)),
+            client.memory(size),
+            server.memory(size),
+        )
+
+        def cut(span):
+            edges = [0, *sorted(rng.randrange(span.length) for _ in range(3)), span.length]
+            return [span[a:b] for a, b in zip(edges, edges[1:], strict=False)]
+
+        for _ in range(12):
+            length = rng.choice([rng.randrange(1, size), 4096 * rng.randrange(1, 36)])
+            part = source[size - length :]
+            other.recv(cut(target))
+            qp.do(send(cut(part), imm=1))
+            assert other.rcq.next().byte_len == length and target[:length].data == part.data
+            qp.do(write(cut(source[:length]), target[:length]))
+            qp.do(read(cut(copy[:length]), target[:length]))
+            assert copy[:length].data == source[:length].data
+
+
+def test_small_requests_of_one_doorbell_share_a_trip_and_an_ack(route, client, server, connect):
+    qp, _ = connect()
+    source, target = client.memory(pattern(40 * 8)), server.memory(40 * 8)
+    qp.do(write((), target))
+    with trips(route.client) as requests, trips(route.server) as responses:
+        qp.post(*(write(source[at : at + 8], target[at : at + 8]) for at in range(0, 40 * 8, 8)))
+        assert qp.scq.statuses(40) == [Status.SUCCESS] * 40
+    assert target.data == source.data
+    assert requests["packets"] == 40 and requests["skbs"] < 10
+    assert responses["packets"] == 1
+
+
+def test_a_stream_of_doorbells_is_batched(route):
+    with trips(route.client) as sent:
+        perftest(route, "write_bw", "-s", 64, "-n", 5000)
+    assert sent["skbs"] < sent["packets"]
+
+
+def test_datagrams_for_several_qps_in_one_batch(client, server):
+    qp = Qp(client, Type.UD).connect()
+    others = [Qp(server, Type.UD).connect() for _ in range(2)]
+    for other in others:
+        other.recv(server.memory(100), times=6)
+    requests = [send(client.memory(8), to=qp.to(other)) for other in others]
+    qp.post(*(requests[number] for number in [0, 0, 0, 1, 0, 1, 1, 1, 0, 1]))
+    for other in others:
+        assert other.rcq.statuses(5) == [Status.SUCCESS] * 5 and other.rcq.poll() == []
+
+
+OBSTACLES = {
+    "qdisc": lambda route: qdisc(route.client.netdev, "netem"),
+    "near tap": lambda route: Tap(route.client.netdev),
+    "far tap": lambda route: Tap(route.server.netdev),
+    "no offload": lambda route: without_segmentation(route.client.netdev),
+}
+
+
+@pytest.mark.parametrize("obstacle", OBSTACLES)
+def test_packets_go_singly_past(route, obstacle):
+    with OBSTACLES[obstacle](route), trips(route.client) as sent:
+        exchange(route, size=30_000)
+    assert sent["skbs"] >= sent["packets"] > 58
+
+
+@both_versions
+def test_a_batch_that_is_split_further_on_is_valid_roce(lab, ip):
+    route, port = switched(lab)
+    with without_segmentation(port), Tap(route.server.netdev) as tap, trips(route.client) as sent:
+        exchange(route, ip, size=70_001)
+        packets = [frame[14:] for frame, _ in tap.frames() if is_roce(frame[14:])]
+    assert sent["skbs"] * 2 < sent["packets"] == len(packets)
+    assert all(len(packet) <= 1500 and packet[-4:] == icrc(packet) for packet in packets)
+
+
+@both_versions
+def test_rxe_takes_batches(lab, ip):
+    near, far = lab.veth(lab.netns(), lab.netns())
+    keep_order(far)
+    route = Route(lab.link(near), lab.link(far, "rxe"))
+    with trips(route.client) as sent:
+        exchange(route, ip, size=70_001)
+    assert sent["skbs"] * 2 < sent["packets"]
+
+
+@pytest.mark.parametrize("ip", [6])
+@pytest.mark.parametrize("spoilt", [1, 11, 100, 271], ids=["flags", "psn", "payload", "icrc"])
+def test_a_bad_packet_in_a_batch_spoils_no_other(route, client, spoilt):
+    """A UDP socket sends the batch. Over IPv6 there is no ID for its ICRCs to predict."""
+    near, far, data = route.client.address(6), route.server.address(6), pattern(8 * 256)
+    qp = Qp(client).connect(ah_attr=client.av(far), dest_qp_num=0xABCDE, path_mtu=1)
+    qp.recv(inbox := client.memory(len(data)))
+    envelope = Envelope(far, near)
+    packets = message("SEND", DEFAULTS["rq_psn"], data, 256)
+    parts = [bytearray(seal(packet.layers(envelope, qp.number))[48:]) for packet in packets]
+    parts[4][spoilt] ^= 0x40
+
+    deltas = Deltas(route.client)
+    with inside(route.server.netns), socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as sender:
+        sender.bind((far, envelope.source_port))
+        sender.setsockopt(socket.IPPROTO_UDP, UDP_SEGMENT, len(parts[0]))
+        sender.sendto(b"".join(parts), (near, PORT))
+    deltas.expect(rcvd_pkts=7, rx_icrc_encapsulated=1, out_of_sequence=1, rx_drop_out_of_sequence=3)
+    assert inbox.data == data[: 4 * 256].ljust(len(data), b"\0")
