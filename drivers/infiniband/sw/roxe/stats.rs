@@ -158,6 +158,7 @@ impl Tally<'_> {
             Counter::RnrNakRetry
             | Counter::PacketSeqErr
             | Counter::ImpliedNak
+            | Counter::EarlyResends
             | Counter::LocalAckTimeout => trace::resend(self.link, self.qp.get(), || name(counter)),
             _ if is_drop(counter) => trace::drop(self.link, self.qp.get(), || name(counter)),
             _ => {}

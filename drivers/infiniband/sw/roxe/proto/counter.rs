@@ -112,6 +112,8 @@ counters! {
     Receives = c"rdma_recvs",
     /// Request packets sent more than once.
     ResentPackets = c"resent_pkts",
+    /// A requester on a lossy path resent before its ACK timeout.
+    EarlyResends = c"roce_adp_retrans",
     /// A QP paused because the netdev's queue was full or memory was short.
     TxStalls = c"tx_stalls",
     /// A worker faulted in pages of an on-demand region.

@@ -12,7 +12,10 @@ mod window;
 
 use self::{
     position::Position,
-    timer::Timer,
+    timer::{
+        Losses,
+        Timer, //
+    },
     window::Window, //
 };
 use crate::{
@@ -175,6 +178,7 @@ pub struct Requester {
     retries: u8,
     rnr_retries: u8,
     timer: Timer,
+    losses: Losses,
     window: Window,
     /// The last run left without its last packet, which is the one that asks for an ACK.
     cut_short: bool,
@@ -205,6 +209,7 @@ impl Requester {
             retries: config.retry_cnt,
             rnr_retries: config.rnr_retry,
             timer: Timer::Off,
+            losses: Losses::NONE,
             window: Window::new(),
             cut_short: false,
             recovering: false,

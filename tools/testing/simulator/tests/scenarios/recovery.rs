@@ -36,6 +36,28 @@ fn lost_packet_is_resent_without_a_timeout() {
 }
 
 #[test]
+fn every_four_reported_losses_earn_one_resend_before_the_timeout() {
+    let mut pair = pair(RC);
+    let mut send_and_lose = |lost: fn(&Run) -> bool| {
+        let start = pair.now;
+        pair.b.post_recv(1000);
+        pair.link.drop_next(lost);
+        pair.a.send(SEND, 1000);
+        pair.run_until_idle();
+        let counts = [Counter::EarlyResends, Counter::LocalAckTimeout].map(|c| pair.a.count(c));
+        (counts, pair.now.since(start) < TIMEOUT / 8)
+    };
+    for _ in 0..3 {
+        assert_eq!(send_and_lose(|run| run.first), ([0, 0], true));
+    }
+    assert_eq!(send_and_lose(|run| run.last), ([0, 1], false));
+    assert_eq!(send_and_lose(|run| run.first), ([0, 1], true));
+    assert_eq!(send_and_lose(|run| run.last), ([1, 1], true));
+    assert_eq!(send_and_lose(|run| run.last), ([1, 2], false));
+    assert_eq!(pair.b.receive_statuses(), [OK; 7]);
+}
+
+#[test]
 fn lost_atomic_ack_does_not_add_twice() {
     let mut pair = pair(RC);
     let cell = pair.b.host.memory.alloc(&41u64.to_ne_bytes());

@@ -70,8 +70,7 @@ impl Requester {
                 Err(Refusal::Gap) => {
                     host.count(Counter::DropResponse, 1);
                     if !self.recovering {
-                        self.window.halve();
-                        self.retry(host, Counter::ImpliedNak);
+                        self.recover(host, Counter::ImpliedNak);
                     }
                 }
             }
@@ -148,8 +147,7 @@ impl Requester {
             Syndrome::Rnr(timer) => return self.wait_for_receiver(host, timer),
             Syndrome::Sequence => {
                 host.count(Counter::ReceivedSeqErr, news.into());
-                self.window.halve();
-                self.retry(host, Counter::PacketSeqErr);
+                self.recover(host, Counter::PacketSeqErr);
                 return Ok(());
             }
             _ => {}

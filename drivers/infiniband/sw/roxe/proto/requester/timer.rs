@@ -22,18 +22,42 @@ pub(super) enum Timer {
     /// thus costs no look at the clock.
     Restart,
     Ack(Time),
+    /// A part of the ACK timeout, after which a requester resends without using a retry.
+    Early(Time),
     Rnr(Time),
+}
+
+/// The losses that a peer has reported lately.
+///
+/// If a NAK or the first packet of a resend is lost too, a responder says no more. Where packets
+/// are lost all the time that happens often, and waiting out each timeout would cost more than
+/// all else. Every few reported losses therefore earn one early resend. On a path so long that
+/// these are needless, they add little to what is resent anyway.
+#[derive(Debug)]
+pub(super) struct Losses(u8);
+
+impl Losses {
+    pub(super) const NONE: Self = Self(0);
+    const PER_EARLY_RESEND: u8 = 4;
+    const MAX: u8 = 16;
+    /// An early resend comes after a sixteenth of the timeout.
+    const EARLY_SHIFT: u32 = 4;
 }
 
 impl Requester {
     /// Returns when the host must call [`Self::expire`]. Ask after every batch of other calls.
     pub fn deadline(&mut self, host: &mut impl Host) -> Option<Time> {
         if self.timer == Timer::Restart {
-            self.timer = time::ack_timeout(self.config.timeout)
-                .map_or(Timer::Off, |timeout| Timer::Ack(host.now().after(timeout)));
+            self.timer = match time::ack_timeout(self.config.timeout) {
+                None => Timer::Off,
+                Some(timeout) if self.losses.0 >= Losses::PER_EARLY_RESEND => {
+                    Timer::Early(host.now().after(timeout >> Losses::EARLY_SHIFT))
+                }
+                Some(timeout) => Timer::Ack(host.now().after(timeout)),
+            };
         }
         match self.timer {
-            Timer::Ack(deadline) | Timer::Rnr(deadline) => Some(deadline),
+            Timer::Ack(deadline) | Timer::Early(deadline) | Timer::Rnr(deadline) => Some(deadline),
             Timer::Off | Timer::Restart => None,
         }
     }
@@ -46,12 +70,28 @@ impl Requester {
                 self.window.collapse();
                 self.retry(host, Counter::LocalAckTimeout);
             }
+            Timer::Early(deadline) if host.now() >= deadline => {
+                self.losses.0 = self.losses.0.saturating_sub(Losses::PER_EARLY_RESEND);
+                host.count(Counter::EarlyResends, 1);
+                self.window.collapse();
+                self.rewind();
+                self.recovering = true;
+            }
             _ => {}
         }
     }
 
+    /// Acts on a loss that a NAK or an implied NAK reports.
+    pub(super) fn recover(&mut self, host: &mut impl Host, reason: Counter) {
+        if !self.recovering {
+            self.losses.0 = self.losses.0.saturating_add(1).min(Losses::MAX);
+        }
+        self.window.halve();
+        self.retry(host, reason);
+    }
+
     /// Goes back to the oldest unacknowledged PSN, at the price of one retry.
-    pub(super) fn retry(&mut self, host: &mut impl Host, reason: Counter) {
+    fn retry(&mut self, host: &mut impl Host, reason: Counter) {
         let Some(retries) = self.retries.checked_sub(1) else {
             host.count(Counter::RetriesExceeded, 1);
             return self.fail(host, Cause::RetryExceeded);
