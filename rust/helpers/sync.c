@@ -54,6 +54,16 @@ void *roxe_alloc_workqueue(const char *name, bool reclaim)
 	return alloc_workqueue("%s", WQ_UNBOUND | (reclaim ? WQ_MEM_RECLAIM : 0), 0, name);
 }
 
+void *roxe_alloc_bh_workqueue(const char *name)
+{
+	return alloc_workqueue("%s", WQ_BH | WQ_PERCPU, 0, name);
+}
+
+bool roxe_in_task_with_irqs(void)
+{
+	return in_task() && !irqs_disabled();
+}
+
 /* Tables. The lock is IRQ-safe because connection management makes AHs in any context. */
 
 void roxe_xa_init(struct xarray *xa)

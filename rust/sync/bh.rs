@@ -30,6 +30,13 @@ impl Bh {
         unsafe { bindings::roxe_bh_disable() };
         Self(NotThreadSafe)
     }
+
+    /// The same in a task that has interrupts enabled. In any other context, returns `None`.
+    #[inline]
+    pub fn disable_in_task() -> Option<Self> {
+        // SAFETY: The helper only looks at the CPU's state.
+        unsafe { bindings::roxe_in_task_with_irqs() }.then(Self::disable)
+    }
 }
 
 impl Drop for Bh {

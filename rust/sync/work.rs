@@ -38,17 +38,30 @@ impl Drop for Owned {
     }
 }
 
-/// An unbound work queue.
+/// A work queue.
 ///
 /// Its owner calls [`WorkQueue::shut_down`]. After that it takes no work, and other references to
 /// it may be dropped in any context.
 pub struct WorkQueue(RcuCell<Owned>);
 
 impl WorkQueue {
-    /// Creates a queue. With `reclaim`, it makes progress when memory is short. May sleep.
+    /// Creates an unbound queue. With `reclaim`, it makes progress when memory is short. May sleep.
     pub fn new(name: &CStr, reclaim: bool) -> Result<Arc<Self>> {
-        // SAFETY: `name` is a valid string, which the queue copies.
-        let queue = unsafe { bindings::roxe_alloc_workqueue(name.as_char_ptr(), reclaim) };
+        // SAFETY: `name` is a valid string, which the queue copies. The queue is new.
+        unsafe { Self::own(bindings::roxe_alloc_workqueue(name.as_char_ptr(), reclaim)) }
+    }
+
+    /// Creates a queue whose work runs in a softirq of the CPU that queued it, and so must not
+    /// sleep. May sleep.
+    pub fn new_bh(name: &CStr) -> Result<Arc<Self>> {
+        // SAFETY: `name` is a valid string, which the queue copies. The queue is new.
+        unsafe { Self::own(bindings::roxe_alloc_bh_workqueue(name.as_char_ptr())) }
+    }
+
+    /// # Safety
+    ///
+    /// `queue` is null, or a new work queue.
+    unsafe fn own(queue: *mut c_void) -> Result<Arc<Self>> {
         let queue = Owned(NonNull::new(queue.cast()).ok_or(ENOMEM)?);
         let queue = RcuCell::new(Some(Arc::new(queue, GFP_KERNEL)?));
         Ok(Arc::new(Self(queue), GFP_KERNEL)?)

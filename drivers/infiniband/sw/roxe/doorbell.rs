@@ -76,6 +76,8 @@ pub(crate) struct Fifo {
     #[pin]
     check: Work<Fifo, CHECK>,
     queue: Arc<WorkQueue>,
+    /// Gives kernel consumers their first turn, on the CPU that posted.
+    pub(crate) softirq: Arc<WorkQueue>,
     link: Arc<Link>,
     counters: Arc<CounterSet>,
 }
@@ -102,11 +104,13 @@ impl Fifo {
             awake: 0,
             closed: false,
         };
+        let softirq = WorkQueue::new_bh(c"roxe_post")?;
         let fifo = pin_init!(Self {
             state <- new_spinlock_irq!(state, "Fifo::state"),
             monitor <- new_delayed_work!("Fifo::monitor"),
             check <- new_work!("Fifo::check"),
             queue,
+            softirq,
             link,
             counters,
         });
@@ -128,6 +132,7 @@ impl Fifo {
 
     /// Lets go of every QP and worker, and stops the monitor. May sleep.
     pub(crate) fn close(self: &Arc<Self>) {
+        self.softirq.shut_down();
         let _idle = {
             let mut state = self.state.lock();
             state.closed = true;

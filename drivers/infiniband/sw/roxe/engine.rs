@@ -23,6 +23,7 @@ mod receiving;
 mod requester_host;
 mod responder_host;
 mod sending;
+mod start;
 mod stream;
 mod tamper;
 mod transmit;

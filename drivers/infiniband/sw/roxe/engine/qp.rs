@@ -1,14 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A queue pair, and the ways to make it run.
+//! A queue pair.
 
 use super::{
     alarm::Alarm,
     inject::Target,
     receiving::RecvSide,
-    sending::SendSide,
-    stream::Giver,
-    turn::Turn, //
+    sending::SendSide, //
 };
 use crate::{
     device::Device,
@@ -47,6 +45,10 @@ use kernel::{
         Arc, //
     },
     time::hrtimer::HrTimer,
+    workqueue::{
+        new_work,
+        Work, //
+    },
 };
 use roxe_kernel::{
     rdma::{
@@ -55,11 +57,9 @@ use roxe_kernel::{
     },
     sync::{
         peek,
-        Bh,
         RcuCell,
         SpinLockBh, //
     },
-    system,
     trace, //
 };
 use roxe_proto::{
@@ -67,9 +67,6 @@ use roxe_proto::{
     number::Qpn,
     run::Service, //
 };
-
-/// The most turns that a doorbell gives its QP, while the workers are busy with other owners.
-const OWN_TURNS: u32 = 8;
 
 /// The state of a QP, with the values of `enum ib_qp_state`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -148,6 +145,9 @@ pub(crate) struct Qp {
     tracker: AtomicTracker,
     #[pin]
     pub(super) timer: HrTimer<Qp>,
+    /// The turn that follows a kernel consumer's post.
+    #[pin]
+    pub(super) posted: Work<Qp>,
     #[pin]
     pub(super) alarm: Alarm,
     #[pin]
@@ -190,6 +190,7 @@ impl Qp {
             links <- ListLinks::new(),
             tracker <- AtomicTracker::new(),
             timer <- HrTimer::new(),
+            posted <- new_work!("Qp::posted"),
             alarm <- Alarm::new(),
             target <- target,
         });
@@ -247,54 +248,5 @@ impl Qp {
     pub(crate) fn bind_counters(&self, set: Option<Arc<CounterSet>>) {
         let set = set.unwrap_or_else(|| self.device.counters.port.clone());
         self.counters.replace(Some(set));
-    }
-
-    /// Has a worker give the QP a turn. Works in any context.
-    pub(crate) fn schedule(self: &Arc<Self>) {
-        self.device.fifo.push(self.as_arc_borrow());
-    }
-
-    /// A worker's turn, on both sides. Returns whether it left work that could go on.
-    pub(crate) fn work(self: &Arc<Self>) -> bool {
-        let bh = Bh::disable();
-        let qp = self.as_arc_borrow();
-        // The receiving side goes last, so that it sees an error of the sending side at once.
-        Turn::run(qp, &bh, |visit| visit.send_turn(Giver::Worker))
-            | Turn::run(qp, &bh, |visit| visit.receive_turn())
-    }
-
-    /// A user's doorbell: one turn in the caller's context, and the FIFO for what is left.
-    ///
-    /// Pacing may make it sleep, but never fail.
-    pub(crate) fn doorbell(self: &Arc<Self>) -> Result {
-        let qp = self.as_arc_borrow();
-        let bh = Bh::disable();
-        let mut refused = false;
-        let mut more = Turn::run(qp, &bh, |visit| {
-            visit.tally.add(Counter::SendDoorbells, 1);
-            trace::doorbell(&self.device.link, self.number.get(), || self.backlog());
-            refused = !self.state().takes_sends() && visit.refuse_early_sends();
-            // A QP that is in line already must not pass the others.
-            !refused && (self.seat.is_taken() || visit.send_turn(Giver::Doorbell))
-        });
-        drop(bh);
-
-        // Working on is quicker than waiting behind others, and takes nothing from their workers.
-        for _ in 1..OWN_TURNS {
-            if !more || self.seat.is_taken() || !self.device.fifo.holds_only_others(&self.owner) {
-                break;
-            }
-            system::cond_resched();
-            more = Turn::run(qp, &Bh::disable(), |visit| visit.send_turn(Giver::Worker));
-        }
-        if let Some(pause) = more.then(|| self.device.fifo.ring(qp)).flatten() {
-            let micros = self.device.fifo.pause(&self.owner, pause);
-            self.count(Counter::PacingPauses, 1);
-            self.count(Counter::PacingPauseUs, micros);
-        }
-        match refused {
-            true => Err(EINVAL),
-            false => Ok(()),
-        }
     }
 }

@@ -189,7 +189,7 @@ impl rdma::Qp<Device> for Qp {
         // The requests before one that is refused have been posted.
         let result = qp.sq.post(list, qp.number);
         trace::doorbell(&qp.device.link, qp.number.get(), || qp.backlog());
-        qp.schedule();
+        qp.kernel_doorbell();
         result
     }
 
