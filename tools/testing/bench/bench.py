@@ -6,6 +6,8 @@ different one first each round. The table gives the medians, and how many times
 better roxe is than each of the others. The limit/ rows show what one CPU can do.
 A second table sets roxe's figures against its targets.
 
+The sweep/ rows, which sweep.py plots, run only for a part that starts with "sweep".
+
 The fair/ rows run three victims beside a flood. They have tables of their own, and
 run once whatever --rounds says, with timed runs four times as long.
 """
@@ -24,7 +26,7 @@ import fairness
 import rig
 import targets
 from rows import SUITES
-from trial import Row, Suite, Trial
+from trial import Metric, Row, Suite, Trial
 
 DRIVERS = ("roxe", "rxe", "siw", "tcp", "cpu")
 
@@ -47,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--rows", type=words, help="parts of row names, such as device/,loss")
     parser.add_argument("--drivers", type=words, default=DRIVERS, help=",".join(DRIVERS))
-    parser.add_argument("--rounds", type=int, default=3, help="figures for each median (3)")
+    parser.add_argument("--rounds", type=int, help="figures for each median (3; with a sweep, 1)")
     parser.add_argument("--seconds", type=int, default=1, help="length of a timed run (1)")
     parser.add_argument(
         "--patience",
@@ -59,6 +61,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, help="write every figure here (make bench JSON=FILE)")
     args = parser.parse_args()
 
+    if args.rounds is None:
+        args.rounds = 1 if any(part.startswith("sweep") for part in args.rows or []) else 3
     if min(args.rounds, args.seconds, args.patience) < 1:
         parser.error("--rounds, --seconds and --patience must be at least 1")
     for driver in set(args.drivers) - set(DRIVERS):
@@ -69,12 +73,13 @@ def parse_arguments() -> argparse.Namespace:
     parts = args.rows or [""]
 
     def chosen(name: str, drivers: Sequence[str]) -> bool:
-        return any(part in name for part in parts) and any(d in args.drivers for d in drivers)
+        asked = [part for part in parts if part.startswith("sweep") or not name.startswith("sweep")]
+        return any(part in name for part in asked) and any(d in args.drivers for d in drivers)
 
     args.rows = list(dict.fromkeys(row for row, drivers in rows if chosen(row.name, drivers)))
     args.places = [name for name in fairness.PLACES if chosen(name, fairness.DRIVERS)]
     if not args.rows and not args.places:
-        parser.error("none of those drivers takes part in those rows")
+        parser.error("none of those drivers takes part in those rows, or they belong to the sweep")
     return args
 
 
@@ -128,6 +133,8 @@ def medians(samples: Samples, row: Row) -> dict[str, float]:
 
 def ratios(row: Row, median: dict[str, float]) -> dict[str, float]:
     """Return how many times better roxe is than each other driver."""
+    if row.metric in (Metric.PER_MESSAGE, Metric.PER_SECOND, Metric.LOAD):
+        return {}  # close to zero, a ratio would show only the machine's background
     return {
         driver: ratio
         for driver in median

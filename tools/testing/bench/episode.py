@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 import rig
 from flood import FLOOD
+from tracing import TRACING
 
-TRACING = Path("/sys/kernel/tracing")
 CERTAIN = 0xFFFF
 # The messages for each QP: enough to pass the alarm level and to stay there for a while.
 MESSAGES = 32

@@ -4,13 +4,16 @@
 from functools import partial
 from typing import Any
 
+import counts
+import footprint
+import idle
 import limits
 import rig
 import scaling
 import storage
 from rig import KIB, MIB
 from streams import Stream
-from trial import Metric, Suite
+from trial import Metric, Suite, Trial
 
 ON_DEVICE = ("roxe", "rxe", "siw")
 ON_WIRE = ("roxe", "rxe", "tcp")
@@ -21,6 +24,7 @@ SMALL = [
 ]
 
 one_device = partial(rig.dummy, 9000)
+jumbo_veth = partial(rig.veth, 9000)
 
 
 def _device() -> Suite[rig.Link]:
@@ -38,11 +42,26 @@ def _wire(mtu: int) -> list[Suite[rig.Link]]:
     ]
 
 
+def _sweep(place: str, drivers: tuple[str, ...]) -> dict[Stream, Trial[rig.Link]]:
+    sizes = (64, KIB, 4 * KIB, 16 * KIB, 64 * KIB, MIB)
+    streams = (
+        Stream("write", metric, size) for metric in (Metric.BW, Metric.LAT) for size in sizes
+    )
+    return {stream: stream.trial(f"sweep/{place}-", drivers) for stream in streams}
+
+
+SWEEP = {"device": _sweep("device", ON_DEVICE), "veth9000": _sweep("veth9000", ON_WIRE)}
 SUITES: list[Suite[Any]] = [
     _device(),
     *_wire(9000),
     *_wire(1500),
     Suite(one_device, [storage.NVME]),
     Suite(one_device, [scaling.pairs(64, Metric.RATE), scaling.pairs(64 * KIB, Metric.BW)]),
+    Suite(one_device, list(SWEEP["device"].values())),
+    Suite(jumbo_veth, list(SWEEP["veth9000"].values())),
+    Suite(one_device, [footprint.QP, footprint.MR]),
+    idle.SUITE,
     scaling.crowds("roxe"),
+    counts.suite("device", one_device),
+    counts.suite("veth9000", jumbo_veth),
 ]

@@ -70,6 +70,13 @@ def _of_row(
             yield beside(f"pairs/one-{size}", least=1.7)
         case ["qps", kind, qps] if qps == many:
             yield beside(f"qps/{kind}-{few}", most=1.2)
+        case ["memory", "qp"]:
+            yield Target(f"{row.name}, bytes", ours, most=2047)
+        case ["memory", "mr", "page"]:
+            # An MR's fixed part, and noise, are a fraction of a byte for each page.
+            yield Target(f"{row.name}, whole bytes", None if ours is None else round(ours), most=8)
+        case ["idle", "work" | "timers"]:
+            yield Target(f"{row.name}, each second", ours, most=0)
 
 
 def judge(medians: Medians) -> list[Target]:
