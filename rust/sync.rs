@@ -23,6 +23,7 @@ pub use self::{
     },
     table::{
         Entry,
+        Recent,
         Table, //
     },
     work::{

@@ -7,8 +7,17 @@
 
 struct sk_buff *roxe_skb_alloc(unsigned int len)
 {
-	struct sk_buff *skb = alloc_skb(NET_SKB_PAD + len, GFP_ATOMIC | __GFP_NOWARN);
+	unsigned int size = SKB_HEAD_ALIGN(NET_SKB_PAD + len);
+	struct sk_buff *skb = NULL;
+	void *head;
 
+	if (size > PAGE_SIZE) {
+		skb = alloc_skb(NET_SKB_PAD + len, GFP_ATOMIC | __GFP_NOWARN);
+	} else if ((head = netdev_alloc_frag(size))) {
+		skb = build_skb(head, size);
+		if (!skb)
+			skb_free_frag(head);
+	}
 	if (skb)
 		skb_reserve(skb, NET_SKB_PAD);
 	return skb;

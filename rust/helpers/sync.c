@@ -105,11 +105,6 @@ void roxe_xa_mark(struct xarray *xa, u32 id, bool marked)
 	xa_unlock_irqrestore(xa, flags);
 }
 
-void *roxe_xa_load(struct xarray *xa, u32 id)
-{
-	return xa_load(xa, id);
-}
-
 void *roxe_xa_find(struct xarray *xa, unsigned long *index, bool marked)
 {
 	return xa_find(xa, index, U32_MAX, marked ? XA_MARK_1 : XA_PRESENT);

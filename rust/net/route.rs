@@ -34,8 +34,9 @@ pub struct Flow {
 }
 
 impl Flow {
+    #[inline(always)]
     pub(super) fn is_ipv6(&self) -> bool {
-        self.destination.to_ipv4_mapped().is_none()
+        self.destination.to_bits() >> 32 != 0xffff
     }
 }
 
@@ -77,6 +78,7 @@ impl Route {
             .or_else(|| through(oif))
     }
 
+    #[inline(always)]
     fn serves(&self, flow: &Flow) -> bool {
         // A multicast route says whether the host is a member, and a join does not outdate it.
         self.flow == *flow

@@ -2,9 +2,13 @@
 
 //! Tables that give objects numbers, and find them by number under RCU.
 
-use super::ReadSection;
+use super::{
+    Bh,
+    ReadSection, //
+};
 use crate::bindings;
 use core::{
+    cell::Cell,
     marker::PhantomData,
     ops::RangeInclusive,
     ptr, //
@@ -101,8 +105,14 @@ impl<T: Send + Sync + 'static> Table<T> {
     /// Returns the object with a number.
     #[inline]
     pub fn get<'a>(&self, number: u32, section: &'a impl ReadSection) -> Option<ArcBorrow<'a, T>> {
-        // SAFETY: The array is initialised, and the node is looked up within the section.
-        unsafe { Self::borrow(bindings::roxe_xa_load(self.array.get(), number), section) }
+        // SAFETY: The node is looked up within the section.
+        unsafe { Self::borrow(self.load(number), section) }
+    }
+
+    #[inline(always)]
+    fn load(&self, number: u32) -> *mut c_void {
+        // SAFETY: The array is initialised.
+        unsafe { bindings::xa_load(self.array.get(), number as usize) }
     }
 
     /// Returns the first object from number `from` on, with its number. With `marked`, only
@@ -160,6 +170,44 @@ impl<T> PinnedDrop for Table<T> {
     fn drop(self: Pin<&mut Self>) {
         // SAFETY: The array is initialised. It is empty, since every entry holds the table.
         unsafe { bindings::roxe_xa_destroy(self.array.get()) };
+    }
+}
+
+/// Finds objects in a [`Table`], and remembers the last two for the rest of a read-side section.
+///
+/// It may thus return an object that has left the table since.
+///
+/// # Invariants
+///
+/// Each pointer in `found` is null, or a node that `table` had under that number while `bh` existed.
+pub struct Recent<'a, T> {
+    table: &'a Table<T>,
+    bh: &'a Bh,
+    found: [Cell<(u32, *mut c_void)>; 2],
+}
+
+impl<'a, T: Send + Sync + 'static> Recent<'a, T> {
+    /// Starts with nothing remembered.
+    #[inline]
+    pub fn new(table: &'a Table<T>, bh: &'a Bh) -> Self {
+        let found = [const { Cell::new((0, ptr::null_mut())) }; 2];
+        Self { table, bh, found }
+    }
+
+    /// Returns the object with a number.
+    #[inline(always)]
+    pub fn get(&self, number: u32) -> Option<ArcBorrow<'a, T>> {
+        let [newer, older] = &self.found;
+        let node = match (newer.get(), older.get()) {
+            ((known, node), _) | (_, (known, node)) if known == number && !node.is_null() => node,
+            _ => {
+                let node = self.table.load(number);
+                older.set(newer.replace((number, node)));
+                node
+            }
+        };
+        // SAFETY: By the invariant.
+        unsafe { Table::borrow(node, self.bh) }
     }
 }
 

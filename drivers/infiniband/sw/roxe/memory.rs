@@ -39,7 +39,7 @@ use roxe_kernel::{
     sync::{
         Bh,
         Gate,
-        Table, //
+        Recent, //
     },
 };
 use roxe_proto::{
@@ -118,7 +118,8 @@ impl Keyed {
 /// Who accesses memory: a QP, during one turn.
 #[derive(Clone, Copy)]
 pub(crate) struct Scope<'a> {
-    pub(crate) keys: &'a Table<Keyed>,
+    /// A key that has left the table since it was found is harmless: its gate was closed first.
+    pub(crate) keys: &'a Recent<'a, Keyed>,
     pub(crate) domain: Domain,
     pub(crate) qp: Qpn,
     pub(crate) bh: &'a Bh,
@@ -176,19 +177,14 @@ impl<'a> Scope<'a> {
         key: Key,
         inside: impl FnOnce(ArcBorrow<'a, Keyed>, &State) -> Result<R, Reason>,
     ) -> Result<R, Denial> {
-        let enter = || {
-            let keyed = self
-                .keys
-                .get(key.index(), self.bh)
-                .ok_or(Reason::UnknownKey)?;
-            if keyed.domain != self.domain {
-                return Err(Reason::WrongDomain);
-            }
-            // A gate closes only to end or change its key.
-            let passed = keyed.gate.pass(self.bh, |state| inside(keyed, state));
-            passed.unwrap_or(Err(Reason::UnknownKey))
+        let passed = match self.keys.get(key.index()) {
+            Some(keyed) if keyed.domain != self.domain => Some(Err(Reason::WrongDomain)),
+            Some(keyed) => keyed.gate.pass(self.bh, |state| inside(keyed, state)),
+            None => None,
         };
-        enter().map_err(|reason| Denial { key, reason })
+        // A gate closes only to end or change its key.
+        let result = passed.unwrap_or(Err(Reason::UnknownKey));
+        result.map_err(|reason| Denial { key, reason })
     }
 
     /// Checks a key, its domain, its rights and its bounds, and runs `access` on the range.

@@ -25,9 +25,9 @@ use roxe_proto::{
     },
 };
 
-/// The longest packet that is allocated in one piece with its skb. The kernel may clear such
-/// memory first, so the payload of a longer one goes into page fragments.
-const SMALL: u16 = 256;
+/// The longest packet that lies in the head of its skb. A head beyond a page is costly to allocate,
+/// so the payload of a longer one goes into page fragments.
+const SMALL: u16 = 2200;
 
 /// What a frame is for.
 #[derive(Clone, Copy, PartialEq, Eq)]

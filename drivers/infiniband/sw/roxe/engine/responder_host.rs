@@ -170,6 +170,7 @@ impl responder::Host for Host<'_> {
         self.remote().check(Place::Remote(span), need)
     }
 
+    #[inline(always)]
     fn write(&mut self, target: Span, from: u32) -> Result<(), Fault> {
         self.remote().store(target, self.payload, from)
     }

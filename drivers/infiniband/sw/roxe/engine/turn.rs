@@ -9,6 +9,7 @@ use super::{
 use crate::{
     memory::{
         Domain,
+        Keyed,
         Misses,
         Missing,
         Scope, //
@@ -32,7 +33,10 @@ use roxe_kernel::{
         verbs as ib,
         Completion, //
     },
-    sync::Bh,
+    sync::{
+        Bh,
+        Recent, //
+    },
     system,
     trace, //
 };
@@ -54,6 +58,7 @@ pub(super) struct Turn<'a> {
     bytes: Cell<u32>,
     steps: Cell<u32>,
     misses: Misses<'a>,
+    keys: Recent<'a, Keyed>,
 }
 
 impl Turn<'_> {
@@ -69,6 +74,7 @@ impl Turn<'_> {
             bytes: Cell::new(TURN_BYTES),
             steps: Cell::new(TURN_STEPS),
             misses: Misses::new(&qp.pager),
+            keys: Recent::new(&qp.device.keys, bh),
         };
         let visit = turn.visit(qp);
         let more = work(&visit);
@@ -180,7 +186,7 @@ impl<'a> Visit<'a> {
     /// Returns the QP's access to the keys of `domain`.
     pub(super) fn scope(&self, domain: Domain) -> Scope<'a> {
         Scope {
-            keys: &self.qp.device.keys,
+            keys: &self.turn.keys,
             domain,
             qp: self.qp.number,
             bh: self.turn.bh,

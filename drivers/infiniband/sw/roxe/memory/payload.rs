@@ -48,7 +48,7 @@ pub(crate) enum Payload<'a> {
 }
 
 /// Calls `each` for the parts of `sges` that hold `len` bytes from `offset` on.
-#[inline]
+#[inline(always)]
 fn walk<E>(
     sges: &[Sge],
     mut offset: u32,

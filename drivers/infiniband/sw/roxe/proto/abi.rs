@@ -84,14 +84,17 @@ pub struct SendWqe {
     pub destination: Option<(u32, Qpn)>,
 }
 
+#[inline]
 fn u32_at(bytes: &[u8], offset: usize) -> u32 {
     u32::from_ne_bytes(field_at(bytes, offset))
 }
 
+#[inline]
 fn u64_at(bytes: &[u8], offset: usize) -> u64 {
     u64::from_ne_bytes(field_at(bytes, offset))
 }
 
+#[inline]
 fn field_at<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
     let field = bytes.get(offset..).and_then(|b| Reader::new(b).bytes());
     field.unwrap_or([0; N])
@@ -179,11 +182,13 @@ impl SendSlot {
 }
 
 /// Decodes the header of a receive slot into its `wr_id` and its number of SGEs.
+#[inline]
 pub fn decode_receive(header: &[u8; RECV_HEADER as usize]) -> (u64, u32) {
     (u64_at(header, 0), u32_at(header, 28))
 }
 
 /// Decodes an SGE.
+#[inline]
 pub fn decode_sge(sge: &[u8; SGE_LEN as usize]) -> Span {
     Span {
         addr: u64_at(sge, 0),

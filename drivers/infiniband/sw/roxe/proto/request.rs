@@ -285,6 +285,7 @@ impl Request {
     }
 
     /// Returns whether only a response of its own completes the request, and no ACK does.
+    #[inline]
     pub const fn needs_reply(&self) -> bool {
         matches!(
             self.work,
@@ -293,6 +294,7 @@ impl Request {
     }
 
     /// Returns the number of PSNs that the request takes.
+    #[inline]
     pub const fn psns(&self, mtu: Mtu) -> u32 {
         match self.work {
             Work::Message(_) => mtu.packets(self.len),

@@ -382,6 +382,7 @@ impl Requester {
     }
 
     /// Notes that the first `packets` of the run from the last poll have left.
+    #[inline(always)]
     pub fn sent(&mut self, host: &mut impl Host, outgoing: &Outgoing, packets: u32) {
         if packets == 0 {
             return;

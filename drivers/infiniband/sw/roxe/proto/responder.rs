@@ -265,6 +265,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
     }
 
     /// Returns whether the packet is dealt with.
+    #[inline]
     fn receive_packet(&mut self, host: &mut impl Host, packet: &Run, from: u32) -> bool {
         if self.failed {
             host.count(Counter::DropQpState, 1);
@@ -308,6 +309,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
         false
     }
 
+    #[inline]
     fn accept(&mut self, host: &mut impl Host, run: &Run, from: u32) -> Result<(), Refusal> {
         let reply = self.execute(host, run, from)?;
         let gap_untold = matches!(self.ack, Some((_, Syndrome::Sequence)));
@@ -339,6 +341,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
         Ok(())
     }
 
+    #[inline]
     fn acknowledge(&mut self) {
         // An unsent NAK says all that the ACK would, and more.
         let nak_waits = self.nak_sent && self.ack.is_some();
@@ -422,6 +425,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
     }
 
     /// Notes that the first `packets` of the run from the last poll have left.
+    #[inline]
     pub fn sent(&mut self, response: &Response, packets: u32) {
         match response.run.body {
             _ if packets == 0 => {}

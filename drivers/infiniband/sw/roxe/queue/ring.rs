@@ -47,12 +47,14 @@ impl Ring {
         Ok(ring)
     }
 
+    #[inline(always)]
     fn load(&self, field: usize) -> u32 {
         self.buffer
             .index(field)
             .map_or(0, |index| index.load(Acquire))
     }
 
+    #[inline(always)]
     fn store(&self, field: usize, value: u32) {
         if let Some(index) = self.buffer.index(field) {
             index.store(value, Release);
@@ -84,6 +86,7 @@ impl Ring {
     }
 
     /// Copies SGEs from `offset` in an entry.
+    #[inline(always)]
     pub(super) fn read_sges(&self, index: u32, mut offset: u32, sges: &mut [Sge]) -> Option<()> {
         for sge in sges {
             let span = abi::decode_sge(&self.buffer.read(self.at(index, offset))?);

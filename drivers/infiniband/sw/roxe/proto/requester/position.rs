@@ -15,6 +15,7 @@ pub(super) struct Position {
 
 impl Position {
     /// Moves `count` PSNs on in a request that takes `total`. Returns whether that ends it.
+    #[inline]
     pub(super) fn advance(&mut self, count: u32, total: u32) -> bool {
         self.psn = self.psn.advance(count);
         self.packet = self.packet.saturating_add(count);
@@ -26,6 +27,7 @@ impl Position {
         ends
     }
 
+    #[inline]
     pub(super) fn is_before(&self, other: &Self) -> bool {
         match other.index.wrapping_sub(self.index) as i32 {
             0 => self.packet < other.packet,

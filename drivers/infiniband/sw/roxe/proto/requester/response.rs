@@ -78,6 +78,7 @@ impl Requester {
         run.packets
     }
 
+    #[inline(always)]
     fn respond(&mut self, host: &mut impl Host, run: &Run, from: u32) -> Result<(), Refusal> {
         let before = run.psn.since(self.acked.psn);
         if before >= self.frontier.psn.since(self.acked.psn) {

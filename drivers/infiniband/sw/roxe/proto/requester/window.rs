@@ -30,10 +30,12 @@ impl Window {
     }
 
     /// Returns the most packets between two that ask for an ACK.
+    #[inline]
     pub(super) fn ack_interval(&self) -> u32 {
         (self.packets / 2).min(Self::MAX_ACK_INTERVAL)
     }
 
+    #[inline]
     pub(super) fn grow(&mut self, acknowledged: u32) {
         self.acknowledged = self.acknowledged.saturating_add(acknowledged);
         if self.acknowledged >= self.packets {

@@ -27,6 +27,12 @@ const FLOW_LABEL_MASK: u32 = 0xf_ffff;
 /// A GID is an IPv6 address, or an IPv4 address mapped into one.
 pub type Gid = Ipv6Addr;
 
+/// Returns whether a GID stands for an IPv4 address.
+#[inline(always)]
+const fn is_mapped(gid: Gid) -> bool {
+    gid.to_bits() >> 32 == 0xffff
+}
+
 /// The fields of the IP and UDP headers that a path chooses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
@@ -53,7 +59,7 @@ impl Envelope {
     /// Returns whether the packet is IPv4.
     #[inline(always)]
     pub const fn is_ipv4(&self) -> bool {
-        self.destination.to_ipv4_mapped().is_some()
+        is_mapped(self.destination)
     }
 
     /// Returns whether the destination is a multicast group.
@@ -121,7 +127,7 @@ impl Envelope {
             hop_limit,
         };
         // A mapped address in an IPv6 header would pass for an IPv4 peer.
-        let mapped = envelope.is_ipv4() || envelope.source.to_ipv4_mapped().is_some();
+        let mapped = envelope.is_ipv4() || is_mapped(envelope.source);
         (protocol == PROTOCOL_UDP && !mapped && len.checked_sub(IPV6_LEN)? == payload_len)
             .then_some(envelope)
     }

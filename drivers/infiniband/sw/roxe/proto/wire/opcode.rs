@@ -85,6 +85,7 @@ operations! {
 /// Splits an opcode. The operation is `None` for an opcode that RC reserves.
 ///
 /// Returns `None` for opcodes that no QP of ours can take.
+#[inline]
 pub(super) const fn decode(opcode: u8) -> Option<(Service, Option<Operation>)> {
     let service = match opcode {
         0x00..=0x1f => Service::Rc,
@@ -96,6 +97,7 @@ pub(super) const fn decode(opcode: u8) -> Option<(Service, Option<Operation>)> {
 }
 
 /// Joins an opcode. An operation that has none gets a reserved one.
+#[inline]
 pub(super) fn encode(service: Service, operation: Operation) -> u8 {
     let base = match service {
         Service::Rc => 0x00,

@@ -72,6 +72,7 @@ pub(super) fn parse(reader: &mut Reader<'_>) -> Result<(Service, Qpn, Run, u32),
     Ok((service, Qpn::new(destination), run, pad))
 }
 
+#[inline(always)]
 fn parse_body(reader: &mut Reader<'_>, service: Service, operation: Operation) -> Option<Body> {
     let Operation { kind, first, last } = operation;
     let immediate = |reader: &mut Reader<'_>| match kind {
@@ -131,6 +132,7 @@ fn parse_body(reader: &mut Reader<'_>, service: Service, operation: Operation) -
     })
 }
 
+#[inline(always)]
 fn parse_reth(reader: &mut Reader<'_>) -> Option<Span> {
     Some(Span {
         addr: reader.u64()?,
@@ -206,6 +208,7 @@ pub(super) fn emit(writer: &mut Writer<'_>, packet: &Packet) {
     emit_body(writer, run);
 }
 
+#[inline(always)]
 fn emit_body(writer: &mut Writer<'_>, run: &Run) {
     let notice = |writer: &mut Writer<'_>, notice| match notice {
         Notice::Immediate(data) if run.last => writer.bytes(data),
@@ -254,6 +257,7 @@ fn emit_body(writer: &mut Writer<'_>, run: &Run) {
     }
 }
 
+#[inline(always)]
 fn emit_reth(writer: &mut Writer<'_>, span: Span) {
     writer.u64(span.addr);
     writer.u32(span.key.0);
@@ -267,6 +271,7 @@ fn emit_atomic(writer: &mut Writer<'_>, target: Span, swap_or_add: u64, compare:
     writer.u64(compare);
 }
 
+#[inline(always)]
 fn emit_aeth(writer: &mut Writer<'_>, syndrome: Syndrome, msn: Msn) {
     writer.u32((u32::from(syndrome.to_byte()) << 24) | msn.get());
 }
