@@ -22,14 +22,24 @@ void roxe_copy(void *to, const void *from, size_t len)
 	}
 }
 
+/* Gives up easily, since the caller can fall back to vmalloc. */
+void *roxe_pages_zalloc_account(size_t size)
+{
+	if (get_order(size) > MAX_PAGE_ORDER)
+		return NULL;
+	return alloc_pages_exact(size, GFP_KERNEL_ACCOUNT | __GFP_ZERO | __GFP_NOWARN |
+				 __GFP_NORETRY);
+}
+
 void *roxe_vzalloc_account(size_t size)
 {
 	return __vmalloc(size, GFP_KERNEL_ACCOUNT | __GFP_ZERO | __GFP_NOWARN);
 }
 
-int roxe_vm_insert_vmalloc(struct vm_area_struct *vma, unsigned long addr, void *page)
+int roxe_vm_insert(struct vm_area_struct *vma, unsigned long addr, void *page)
 {
-	return vm_insert_page(vma, addr, vmalloc_to_page(page));
+	return vm_insert_page(vma, addr,
+			      is_vmalloc_addr(page) ? vmalloc_to_page(page) : virt_to_page(page));
 }
 
 struct ib_umem *roxe_umem_get(struct ib_device *device, unsigned long addr, size_t len, int access)

@@ -22,12 +22,14 @@ use kernel::{
 ///
 /// # Invariants
 ///
-/// The value owns a vmalloc allocation: one private page, then the `len` bytes at `base`, which
-/// are whole pages. In softirq context `vfree` links the allocation into a list through its first
+/// The value owns the `len` bytes at `base`, which are whole pages. They are contiguous pages from
+/// `alloc_pages_exact`, or, with `virtual_only`, a vmalloc allocation that has one private page
+/// before them. In softirq context `vfree` links the allocation into a list through its first
 /// bytes, so userspace must never see those.
 pub struct SharedBuffer {
     base: NonNull<u8>,
     len: usize,
+    virtual_only: bool,
 }
 
 // SAFETY: The allocation may be freed from any thread.
@@ -43,13 +45,23 @@ impl SharedBuffer {
             .max(1)
             .checked_next_multiple_of(PAGE_SIZE)
             .ok_or(ENOMEM)?;
-        let size = len.checked_add(PAGE_SIZE).ok_or(ENOMEM)?;
         // SAFETY: The helper only allocates.
-        let start = unsafe { bindings::roxe_vzalloc_account(size) };
-        let start = NonNull::new(start.cast::<u8>()).ok_or(ENOMEM)?;
-        // SAFETY: The allocation is longer than a page.
-        let base = unsafe { start.add(PAGE_SIZE) };
-        Ok(Self { base, len })
+        let pages = NonNull::new(unsafe { bindings::roxe_pages_zalloc_account(len) });
+        let base = match pages {
+            Some(pages) => pages.cast(),
+            None => {
+                let size = len.checked_add(PAGE_SIZE).ok_or(ENOMEM)?;
+                // SAFETY: The helper only allocates.
+                let start = NonNull::new(unsafe { bindings::roxe_vzalloc_account(size) });
+                // SAFETY: The allocation is longer than a page.
+                unsafe { start.ok_or(ENOMEM)?.cast::<u8>().add(PAGE_SIZE) }
+            }
+        };
+        Ok(Self {
+            base,
+            len,
+            virtual_only: pages.is_none(),
+        })
     }
 
     /// Returns the size in bytes, a multiple of the page size.
@@ -112,7 +124,7 @@ impl SharedBuffer {
 
     /// Maps the buffer from its start into a shared VMA that is no larger. May sleep.
     pub fn map(&self, vma: &VmaNew) -> Result {
-        let len = vma.end() - vma.start();
+        let len = vma.end().wrapping_sub(vma.start());
         if len > self.len || vma.flags() & flags::SHARED == 0 {
             return Err(EINVAL);
         }
@@ -124,7 +136,11 @@ impl SharedBuffer {
             // and the mapping takes its own reference.
             to_result(unsafe {
                 let page = self.base.as_ptr().add(offset).cast();
-                bindings::roxe_vm_insert_vmalloc(vma.as_ptr().cast(), vma.start() + offset, page)
+                bindings::roxe_vm_insert(
+                    vma.as_ptr().cast(),
+                    vma.start().wrapping_add(offset),
+                    page,
+                )
             })?;
         }
         Ok(())
@@ -133,7 +149,12 @@ impl SharedBuffer {
 
 impl Drop for SharedBuffer {
     fn drop(&mut self) {
-        // SAFETY: We own the allocation, which starts one page before `base`.
-        unsafe { bindings::vfree(self.base.as_ptr().sub(PAGE_SIZE).cast()) };
+        // SAFETY: We own the allocation, which is of the kind and extent that the invariant gives.
+        unsafe {
+            match self.virtual_only {
+                true => bindings::vfree(self.base.as_ptr().sub(PAGE_SIZE).cast()),
+                false => bindings::free_pages_exact(self.base.as_ptr().cast(), self.len),
+            }
+        }
     }
 }

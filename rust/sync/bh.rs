@@ -31,11 +31,11 @@ impl Bh {
         Self(NotThreadSafe)
     }
 
-    /// The same in a task that has interrupts enabled. In any other context, returns `None`.
+    /// The same in a work item that has interrupts enabled. Anywhere else, returns `None`.
     #[inline]
-    pub fn disable_in_task() -> Option<Self> {
+    pub fn disable_in_work() -> Option<Self> {
         // SAFETY: The helper only looks at the CPU's state.
-        unsafe { bindings::roxe_in_task_with_irqs() }.then(Self::disable)
+        unsafe { bindings::roxe_in_work_with_irqs() }.then(Self::disable)
     }
 }
 

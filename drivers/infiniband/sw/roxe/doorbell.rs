@@ -76,7 +76,7 @@ pub(crate) struct Fifo {
     #[pin]
     check: Work<Fifo, CHECK>,
     queue: Arc<WorkQueue>,
-    /// Gives kernel consumers their first turn, on the CPU that posted.
+    /// Gives a kernel consumer its turn on the CPU that posted.
     pub(crate) softirq: Arc<WorkQueue>,
     link: Arc<Link>,
     counters: Arc<CounterSet>,

@@ -77,11 +77,12 @@ impl Qp {
 
     /// A kernel consumer's doorbell, in any context.
     ///
-    /// Its handlers must not run inside its own call, so the turn comes in a softirq, as an
-    /// adapter's interrupt would. A post from a softirq goes to the FIFO, so that no chain of
-    /// handlers and posts can keep a CPU.
+    /// A post from a work item, as a server's answer is, need not wake a second worker. Its
+    /// handlers must not run inside the call, so the turn comes in a softirq, as an adapter's
+    /// interrupt would. Any other post goes to the FIFO: a program's thread gets back to its
+    /// work, and no chain of handlers and posts can keep a CPU.
     pub(crate) fn kernel_doorbell(self: &Arc<Self>) {
-        match Bh::disable_in_task().filter(|_| !self.seat.is_taken()) {
+        match Bh::disable_in_work().filter(|_| !self.seat.is_taken()) {
             Some(_bh) => self.device.fifo.softirq.enqueue(self.clone()),
             None => self.schedule(),
         }
