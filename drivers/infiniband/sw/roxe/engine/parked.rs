@@ -28,8 +28,14 @@ use roxe_proto::{
 /// Two of our own send windows. Beyond that, a reliable peer resends.
 const MAX_PARKED: usize = 512;
 
+struct Waiting {
+    packet: Packet,
+    bytes: KVec<u8>,
+    _ticket: Option<Ticket>,
+}
+
 #[derive(Default)]
-pub(super) struct Parked(KVec<KBox<(Packet, KVec<u8>, Option<Ticket>)>>);
+pub(super) struct Parked(KVec<KBox<Waiting>>);
 
 impl Parked {
     pub(super) fn is_empty(&self) -> bool {
@@ -62,7 +68,7 @@ impl Parked {
         payload: &Payload<'_>,
         from: u32,
     ) -> Result {
-        let ticket = Ticket::take(device, Resource::Parked, true)?;
+        let _ticket = Ticket::take(device, Resource::Parked, true)?;
         let flags = GFP_NOWAIT | __GFP_NOWARN;
         let mut bytes = KVec::zeroed(packet.run.len as usize, flags)?;
         let mut rest = bytes.as_mut_slice();
@@ -73,9 +79,17 @@ impl Parked {
             piece.read(part).ok_or(Fault::Later)
         });
         copied.map_err(|_| EFAULT)?;
-        Ok(self
-            .0
-            .push(KBox::new((packet, bytes, ticket), flags)?, flags)?)
+        Ok(self.0.push(
+            KBox::new(
+                Waiting {
+                    packet,
+                    bytes,
+                    _ticket,
+                },
+                flags,
+            )?,
+            flags,
+        )?)
     }
 
     /// Offers the packets to `take` in order, for as long as it deals with them.
@@ -85,7 +99,7 @@ impl Parked {
         visit: &Visit<'_>,
         mut take: impl FnMut(&Packet, &Payload<'_>) -> bool,
     ) -> Result<(), Stop> {
-        while let Some((packet, bytes, _)) = self.0.first().map(|first| &**first) {
+        while let Some(Waiting { packet, bytes, .. }) = self.0.first().map(|first| &**first) {
             if visit.turn.is_over() {
                 return Err(Stop::Worker);
             }

@@ -136,8 +136,8 @@ pub(crate) struct Qp {
     pub(super) replies_due: Atomic<u32>,
     /// Whether a request has come over the wire since the last doorbell.
     pub(super) heard_request: Atomic<bool>,
-    #[pin]
-    pub(super) pager: Pager,
+    /// This and `target` are rarely used, and lie apart so that the rest fits into 1 KiB.
+    pub(super) pager: Pin<KBox<Pager>>,
     pub(crate) seat: Seat,
     #[pin]
     links: ListLinks,
@@ -150,8 +150,7 @@ pub(crate) struct Qp {
     pub(super) posted: Work<Qp>,
     #[pin]
     pub(super) alarm: Alarm,
-    #[pin]
-    pub(super) target: Target,
+    pub(super) target: Pin<KBox<Target>>,
 }
 
 impl_list_arc_safe! {
@@ -175,7 +174,8 @@ impl Qp {
         let (send, recv) = (SendSide::new(&parts)?, RecvSide::new(&parts)?);
         let counters = RcuCell::new(Some(parts.device.counters.port.clone()));
         let seat = parts.device.fifo.new_seat();
-        let target = Target::new(parts.number);
+        let target = KBox::pin_init(Target::new(parts.number), GFP_KERNEL_ACCOUNT)?;
+        let pager = KBox::pin_init(Pager::new(), GFP_KERNEL_ACCOUNT)?;
         let qp = pin_init!(Self {
             parts,
             state: Atomic::new(State::Reset as u32),
@@ -185,14 +185,14 @@ impl Qp {
             served: Atomic::new(0),
             replies_due: Atomic::new(0),
             heard_request: Atomic::new(false),
-            pager <- Pager::new(),
+            pager,
             seat,
             links <- ListLinks::new(),
             tracker <- AtomicTracker::new(),
             timer <- HrTimer::new(),
             posted <- new_work!("Qp::posted"),
             alarm <- Alarm::new(),
-            target <- target,
+            target,
         });
         Arc::pin_init(qp, GFP_KERNEL_ACCOUNT)
     }
