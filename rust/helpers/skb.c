@@ -24,30 +24,37 @@ struct sk_buff *roxe_skb_alloc(unsigned int len)
 }
 
 /*
- * Adds `len` bytes, a page at most, to the end of an skb that is being built, and returns them.
- * They come from the CPU's page fragments, which are reused without being cleared.
+ * Adds at least one and at most `*len` bytes to the end of an skb that is being built, and returns
+ * them. A few come from the CPU's page fragments, which are reused without being cleared.
  */
-void *roxe_skb_extend(struct sk_buff *skb, unsigned int len)
+void *roxe_skb_extend(struct sk_buff *skb, u32 *len)
 {
 	int frags = skb_shinfo(skb)->nr_frags;
-	void *room = netdev_alloc_frag(len);
-	unsigned int offset;
-	struct page *page;
+	struct page_frag frag = {};
+	void *room;
 
-	if (!room)
-		return NULL;
-	page = virt_to_head_page(room);
-	offset = room - page_address(page);
-	if (skb_can_coalesce(skb, frags, page, offset)) {
-		skb_coalesce_rx_frag(skb, frags - 1, len, len);
-		put_page(page);
-	} else if (frags < MAX_SKB_FRAGS) {
-		skb_add_rx_frag(skb, frags, page, offset, len, len);
+	if (*len > 4 * PAGE_SIZE) {
+		if (!skb_page_frag_refill(PAGE_SIZE, &frag, GFP_ATOMIC | __GFP_NOWARN))
+			return NULL;
 	} else {
-		put_page(page);
+		frag.size = min(*len, PAGE_SIZE);
+		room = netdev_alloc_frag(frag.size);
+		if (!room)
+			return NULL;
+		frag.page = virt_to_head_page(room);
+		frag.offset = room - page_address(frag.page);
+	}
+	*len = min(*len, frag.size);
+	if (skb_can_coalesce(skb, frags, frag.page, frag.offset)) {
+		skb_coalesce_rx_frag(skb, frags - 1, *len, frag.size);
+		put_page(frag.page);
+	} else if (frags < MAX_SKB_FRAGS) {
+		skb_add_rx_frag(skb, frags, frag.page, frag.offset, *len, frag.size);
+	} else {
+		put_page(frag.page);
 		return NULL;
 	}
-	return room;
+	return page_address(frag.page) + frag.offset;
 }
 
 int roxe_skb_trim(struct sk_buff *skb, unsigned int len)

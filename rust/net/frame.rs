@@ -39,7 +39,7 @@ pub struct Frame {
 unsafe impl Send for Frame {}
 
 impl Frame {
-    /// Allocates a head of `head_len` bytes, for a frame of `expected` bytes at most.
+    /// Allocates a head of `head_len` bytes, for a frame that is `expected` to grow that long.
     #[inline]
     pub fn new(head_len: u16, expected: u16) -> Option<Self> {
         // SAFETY: The helper only allocates.
@@ -60,13 +60,15 @@ impl Frame {
 
     /// Adds room to a frame that has none.
     fn extend(&mut self) -> Option<()> {
-        let wanted = usize::from(self.expected.saturating_sub(self.len)).min(PAGE_SIZE);
-        if wanted == 0 {
-            return None;
-        }
-        // SAFETY: The skb is ours and full, and `wanted` is a page at most.
-        let room = unsafe { bindings::roxe_skb_extend(self.skb.0.as_ptr(), wanted as u32) };
-        (self.next, self.room) = (NonNull::new(room)?.as_ptr().cast(), wanted as u16);
+        let wanted = match self.expected.saturating_sub(self.len) {
+            0 => PAGE_SIZE,
+            rest => rest.into(),
+        };
+        let most = u16::MAX.checked_sub(self.len).filter(|most| *most > 0)?;
+        let mut len = wanted.min(most.into()) as u32;
+        // SAFETY: The skb is ours and full, and `len` is not 0. The helper can only lower it.
+        let room = unsafe { bindings::roxe_skb_extend(self.skb.0.as_ptr(), &mut len) };
+        (self.next, self.room) = (NonNull::new(room)?.as_ptr().cast(), len as u16);
         Some(())
     }
 
@@ -145,7 +147,7 @@ impl Frame {
                 return None;
             }
         }
-        (self.len, self.room, self.expected) = (len, 0, len);
+        (self.len, self.room) = (len, 0);
         (self.head_len, self.batch) = (self.head_len.min(len), batch);
         Some(())
     }

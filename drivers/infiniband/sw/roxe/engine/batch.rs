@@ -13,6 +13,7 @@ use roxe_kernel::{
 use roxe_proto::{
     faults::Op,
     memory::Fault,
+    run::Body,
     wire::{
         batch::{
             self,
@@ -81,17 +82,22 @@ fn read(
 }
 
 impl Batch {
-    /// Allocates an empty frame, whose first packet will be `first`.
-    pub(super) fn new(path: &Path, purpose: Purpose, first: &Packet) -> Option<Self> {
+    /// Allocates an empty frame, whose first packet will be `first`, of a run with `left` in all.
+    pub(super) fn new(path: &Path, purpose: Purpose, first: &Packet, left: u32) -> Option<Self> {
         let len = u16::try_from(first.wire_len()).ok()?;
         let head = match purpose {
             Purpose::Single | Purpose::Several if len > SMALL => first.header_len() as u16,
             _ => len,
         };
-        let expected = match purpose {
-            Purpose::Several => batch::MAX_LEN,
-            _ => len,
+        let packets = match (purpose, first.run.body) {
+            (Purpose::Single | Purpose::Tampering(_), _) => 1,
+            (_, Body::Send(_)) => left,
+            // Its extension header makes it longer than the next, which therefore ends the batch.
+            _ if first.run.first => left.min(2),
+            _ => left,
         };
+        let expected = packets.saturating_mul(len.into());
+        let expected = expected.min(batch::MAX_LEN.into()) as u16;
         Some(Self {
             frame: Frame::new(head, expected)?,
             path: *path,

@@ -34,7 +34,8 @@ use roxe_proto::{
 /// The waits double. After the last, packets count as lost until one gets through again.
 #[derive(Default)]
 pub(super) struct Backoff {
-    until: Option<Time>,
+    /// The end of the wait, or 0.
+    until: Time,
     tries: u32,
 }
 
@@ -44,10 +45,12 @@ impl Backoff {
 
     /// Starts the next wait, and returns whether there is one.
     fn start(&mut self, now: Time) -> bool {
-        self.until =
-            (self.tries < Self::TRIES).then(|| now.after(Self::FIRST_WAIT_NS << self.tries));
+        let waits = self.tries < Self::TRIES;
+        if waits {
+            self.until = now.after(Self::FIRST_WAIT_NS << self.tries);
+        }
         self.tries = self.tries.saturating_add(1);
-        self.until.is_some()
+        waits
     }
 }
 
@@ -83,11 +86,11 @@ impl Visit<'_> {
         batch: &mut Option<Batch>,
         run: &Departure<'_>,
     ) -> (u32, Result<(), Stop>) {
-        if backoff.until.is_some_and(|until| self.now() < until) {
-            self.wake_at(backoff.until);
+        if backoff.until != Time(0) && self.now() < backoff.until {
+            self.wake_at(Some(backoff.until));
             return (0, Err(Stop::Netdev));
         }
-        backoff.until = None;
+        backoff.until = Time(0);
 
         let mut gone = 0;
         let result = self.write_run(backoff, batch, run, &mut gone);
@@ -124,7 +127,12 @@ impl Visit<'_> {
                 .is_some_and(|open| open.has_room_for(&packet))
             {
                 dispatch(backoff, batch, first)?;
-                *batch = Batch::new(run.path, purpose, &packet);
+                *batch = Batch::new(
+                    run.path,
+                    purpose,
+                    &packet,
+                    whole.packets.saturating_sub(first),
+                );
             }
             let (mut written, mut result) = (0, Err(Unwritten::NoMemory));
             if let Some(open) = batch {
@@ -217,7 +225,7 @@ impl Visit<'_> {
             self.count_unsent(reason, packets.saturating_sub(own));
         }
         self.tally.add(Counter::TxStalls, 1);
-        self.wake_at(backoff.until);
+        self.wake_at(Some(backoff.until));
         Err(Stop::Netdev)
     }
 

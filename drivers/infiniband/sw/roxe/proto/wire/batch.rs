@@ -33,6 +33,9 @@ pub fn shared_len(head: &[u8]) -> Option<usize> {
 /// The checksums, which the ICRC ignores, stay as they are.
 #[inline]
 pub fn single_out(head: &mut [u8], index: u16, len: u16) -> Option<()> {
+    const UDP_LEN_IN_IPV4: usize = IPV4_LEN as usize + 4;
+    const UDP_LEN_IN_IPV6: usize = IPV6_LEN as usize + 4;
+
     let ipv4 = *head.first()? == 0x45;
     let mut set = |at: usize, value: &dyn Fn(u16) -> u16| {
         let field = head.get_mut(at..)?.first_chunk_mut()?;
@@ -43,11 +46,11 @@ pub fn single_out(head: &mut [u8], index: u16, len: u16) -> Option<()> {
         let udp_len = len.checked_sub(IPV4_LEN as u16)?;
         set(2, &|_| len)?;
         set(4, &|id| id.wrapping_add(index))?;
-        set(IPV4_LEN as usize + 4, &|_| udp_len)
+        set(UDP_LEN_IN_IPV4, &|_| udp_len)
     } else {
         let udp_len = len.checked_sub(IPV6_LEN as u16)?;
         set(4, &|_| udp_len)?;
-        set(IPV6_LEN as usize + 4, &|_| udp_len)
+        set(UDP_LEN_IN_IPV6, &|_| udp_len)
     }
 }
 
