@@ -204,8 +204,9 @@ def main() -> int:
     try:
         for driver in rig.MODULES.keys() & args.drivers:
             rig.run("modprobe", rig.MODULES[driver])
-        for suite in SUITES:
-            measure(suite, args, samples)
+        with rig.software_providers_only():
+            for suite in SUITES:
+                measure(suite, args, samples)
         places = [fairness.measure(name, args) for name in args.places]
     except rig.RunError as error:
         print(f"bench: {error}", file=sys.stderr)

@@ -5,6 +5,7 @@ import functools
 import ipaddress
 import itertools
 import json
+import shutil
 import subprocess
 import tempfile
 import time
@@ -46,6 +47,20 @@ def compiled(name: str) -> str:
     program, source = Path(tempfile.mkdtemp(), name), Path(__file__).with_name(f"{name}.c")
     run("gcc", "-O1", "-Wall", "-o", str(program), str(source), "-libverbs")
     return str(program)
+
+
+@contextmanager
+def software_providers_only() -> Iterator[None]:
+    """Hide the providers of hardware, all of which libibverbs would load into every program."""
+    providers = Path("/etc/libibverbs.d")
+    with tempfile.TemporaryDirectory() as directory:
+        for name in ("rxe", "siw"):
+            shutil.copy(providers / f"{name}.driver", directory)
+        run("mount", "--bind", directory, str(providers))
+        try:
+            yield
+        finally:
+            run("umount", str(providers))
 
 
 @dataclass(frozen=True)
