@@ -45,7 +45,7 @@ def plot(rows: dict[str, Any], picture: Path) -> None:
             if not axes.lines:
                 sys.exit(f"sweep: there is no {quantity} for {TITLES[place]}")
             axes.set_xticks(list(medians), [size_name(size).upper() for size in medians])
-            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_major_formatter("{x:,.10g}")
             axes.minorticks_off()
             axes.grid(linewidth=0.3)
     for above, below, title in zip(grid[0], grid[-1], TITLES.values(), strict=True):
