@@ -25,7 +25,8 @@ import tracing
 from traffic import traffic
 from trial import Metric, Row, Suite, Trial, size_name
 
-MESSAGES = 500
+SIZES = (64, 64 * rig.KIB)
+FEWEST_MESSAGES = 64
 LOCKS = (
     *(
         f"_raw_{kind}_lock{variant}"
@@ -62,15 +63,19 @@ class Probed:
         return [sum(int(table[name]) for table in tables) for name in IP_COUNTERS.values()]
 
 
-def _count(size: int, stage: Probed, driver: str, _seconds: int) -> list[float]:
+def _count(stage: Probed, driver: str, seconds: int) -> list[float]:
+    figures = []
     with stage.link.devices(driver), traffic(stage.link) as program:
         program.connect(2, 1)
-        program.write(size, least=16)
-        # Reading IP's counters starts programs, which the probes must not see.
-        packets, hits = stage.packets(), stage.hits(driver)
-        burst = program.write(size, least=MESSAGES)
-        after = stage.hits(driver) + stage.packets()
-    return [(new - old) / burst.messages for new, old in zip(after, hits + packets, strict=True)]
+        program.write(max(SIZES), least=1)  # waits for ARP
+        packets = stage.packets()
+        for size in SIZES:
+            # Reading IP's counters starts programs, which the probes must not see.
+            before = stage.hits(driver) + packets
+            burst = program.write(size, seconds=seconds, least=FEWEST_MESSAGES)
+            after = stage.hits(driver) + (packets := stage.packets())
+            figures += [(b - a) / burst.messages for a, b in zip(before, after, strict=True)]
+    return figures
 
 
 def suite(place: str, build: Callable[[], AbstractContextManager[rig.Link]]) -> Suite[Probed]:
@@ -80,9 +85,9 @@ def suite(place: str, build: Callable[[], AbstractContextManager[rig.Link]]) -> 
         with build() as link, ExitStack() as stack:
             yield Probed(link, [stack.enter_context(probe()) for probe in PROBES.values()])
 
-    def trial(size: int) -> Trial[Probed]:
-        names = (f"count/{place}-{size_name(size)}-{what}" for what in (*PROBES, *IP_COUNTERS))
-        rows = [Row(name, Metric.PER_MESSAGE) for name in names]
-        return Trial(rows, ("roxe", "rxe"), partial(_count, size))
-
-    return Suite(probed, [trial(64), trial(64 * rig.KIB)])
+    rows = [
+        Row(f"count/{place}-{size_name(size)}-{what}", Metric.PER_MESSAGE)
+        for size in SIZES
+        for what in (*PROBES, *IP_COUNTERS)
+    ]
+    return Suite(probed, [Trial(rows, ("roxe", "rxe"), _count)])
