@@ -47,6 +47,8 @@ struct Share {
     waiting: List<Qp>,
     /// The owner's part of the occupancy.
     weight: u64,
+    /// The workers that serve it now.
+    workers: u32,
 }
 
 impl_list_arc_safe! {
@@ -151,13 +153,22 @@ impl State {
     }
 
     /// Puts a QP behind its owner's others. An owner that has a place in line keeps it.
+    ///
+    /// One that has no worker passes the first in line if that has one, so that an owner with a
+    /// single QP gets as much of the workers as one with many.
     fn line_up(&mut self, qp: ArcBorrow<'_, Qp>) {
         self.set_stage(&qp, Stage::Waiting);
         if let Some(entry) = ListArc::try_from_arc_borrow(qp) {
             qp.owner.share.access_mut(self).waiting.push_back(entry);
         }
-        if let Some(owner) = ListArc::try_from_arc_borrow(qp.owner.as_arc_borrow()) {
-            self.rota.owners.push_back(owner);
+        let Some(owner) = ListArc::try_from_arc_borrow(qp.owner.as_arc_borrow()) else {
+            return;
+        };
+        let is_served = |owner: &Owner| owner.share.access(self).workers > 0;
+        let first = self.rota.owners.iter().next();
+        match first.is_some_and(|first| is_served(&first) && !is_served(&owner)) {
+            true => self.rota.owners.push_front(owner),
+            false => self.rota.owners.push_back(owner),
         }
     }
 
@@ -171,9 +182,10 @@ impl State {
     /// Takes the first QP of the first owner, and sends that owner to the back.
     pub(super) fn take_next(&mut self) -> Option<Arc<Qp>> {
         let owner = self.rota.owners.pop_front()?;
-        let waiting = &mut owner.share.access_mut(self).waiting;
-        let qp = waiting.pop_front()?.into_arc();
-        if !waiting.is_empty() {
+        let share = owner.share.access_mut(self);
+        let qp = share.waiting.pop_front()?.into_arc();
+        share.workers = share.workers.saturating_add(1);
+        if !share.waiting.is_empty() {
             self.rota.owners.push_back(owner);
         }
         qp.seat.standing.access_mut(self).0 = Stage::Running;
@@ -182,6 +194,8 @@ impl State {
 
     /// Ends a QP's turn. `more` says that it stopped only because the turn was over.
     pub(super) fn put_back(&mut self, qp: ArcBorrow<'_, Qp>, more: bool) {
+        let share = qp.owner.share.access_mut(self);
+        share.workers = share.workers.saturating_sub(1);
         if (more || self.stage(&qp) == Stage::Rung) && !self.closed {
             self.line_up(qp);
         } else {
