@@ -4,6 +4,9 @@
 The victims run one at a time, first alone and then beside the flood. On roxe one flood serves
 both settings of pacing, and its two spells alone are next to each other in time.
 
+On rxe the flood tends to fail by itself, and is then started again for the next victim. That
+flatters rxe, whose victim finishes undisturbed. On roxe a failure fails the benchmark.
+
 The flood's throughput is what the devices count as received, with headers, less duplicates and
 the victims' payload. Occupancy is `db_fifo_register`, read every 50 ms and summed over the devices.
 """
@@ -17,16 +20,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import rig
-from flood import Flood, Meter, Watch, flood, urgently
+from flood import SETTLE_SECONDS, Flood, Meter, Watch, urgently
 from victims import FEWEST, VICTIMS, Times, Victims, nvme_disk
 
 PLACES: dict[str, Callable[[int], AbstractContextManager[rig.Link]]] = {
     "fair/device": rig.dummy,
     "fair/veth9000": rig.veth_in_one_namespace,
 }
+DEBUGFS = Path("/sys/kernel/debug/roxe")
 DRIVERS = ("roxe", "rxe")
 PACED, UNPACED, RXE = "roxe", "roxe unpaced", "rxe"
-SETTLE_SECONDS = 2
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Case:
     beside: dict[str, Times] = field(default_factory=dict)
     flood_alone: Watch = field(default_factory=Watch)
     flood_beside: Watch = field(default_factory=Watch)
+    failures: int = 0
 
     def victim(self, name: str) -> tuple[Times, Times]:
         return self.alone.get(name, Times()), self.beside.get(name, Times())
@@ -49,6 +53,7 @@ class Case:
             "MiB/s beside": beside.throughput if beside.seconds else None,
             "mean occupancy": statistics.fmean(occupancy) if occupancy else None,
             "peak occupancy": max(occupancy, default=None),
+            "failures": self.failures,
         }
 
 
@@ -65,6 +70,7 @@ class Place:
         case = self.cases[name]
         for victim, run in VICTIMS.items():
             if running:
+                running.resume()
                 times = run(victims, case.flood_beside, FEWEST)
                 running.check()
                 case.beside[victim] = times
@@ -82,19 +88,19 @@ class Place:
                 victims = Victims(link, Meter(link), disk, seconds, args.patience, args.events)
                 case = self.cases[driver] = Case()
                 self._run_victims(victims, driver)
-                with flood(link) as running:
-                    running.watch(SETTLE_SECONDS)
+                with Flood(link) as running:
                     self._run_victims(victims, driver, running)
                     case.flood_alone = running.watch(seconds)
                     if driver == PACED:
                         unpaced = self.cases[UNPACED] = Case(case.alone)
                         for end in link.ends:
-                            Path("/sys/kernel/debug/roxe", end.device, "pacing/enabled").write_text(
-                                "0"
-                            )
+                            (DEBUGFS / end.device / "pacing/enabled").write_text("0")
                         running.watch(SETTLE_SECONDS)
                         unpaced.flood_alone = running.watch(seconds)
                         self._run_victims(victims, UNPACED, running)
+                case.failures = len(running.failures)
+                if running.failures and driver == PACED:
+                    raise rig.RunError(running.failures[0])
 
     def targets(self) -> list[tuple[str, float | None, str, str]]:
         """Return each ratio with its target, if it has one, and the verdict."""
@@ -116,7 +122,11 @@ class Place:
         add("read-1m median, beside / alone", beside.median, alone.median, most=4)
         for victim in VICTIMS:
             theirs, ours = rxe.victim(victim)[1], paced.victim(victim)[1]
-            add(f"{victim} p99, rxe / roxe", theirs.p99, ours.p99, least=10)
+            name = f"{victim} p99, rxe / roxe"
+            if theirs.starved and ours.p99:
+                found.append((name, None, ">= 10", " rxe starved"))
+            else:
+                add(name, theirs.p99, ours.p99, least=10)
         on, off = paced.flood(), unpaced.flood()
         add("flood alone, paced / unpaced", on["MiB/s alone"], off["MiB/s alone"], least=0.9)
         for figure in ("mean occupancy", "peak occupancy"):

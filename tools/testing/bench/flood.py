@@ -21,6 +21,8 @@ FLOOD = ("ib_write_bw", "-q", "64", "-s", str(rig.MIB))
 # fio can lower its priority by 19 at most.
 URGENT = -19
 SAMPLE_SECONDS = 0.05
+SETTLE_SECONDS = 2
+MOST_FAILURES = 8
 PATH_MTU = 4096
 
 
@@ -154,33 +156,43 @@ class Meter:
         return not running
 
 
-@dataclass(frozen=True)
-class Flood:
-    program: Program
-    meter: Meter
+class Flood(ExitStack):
+    """The flood. perftest ends at its first failed request, and on rxe there soon is one."""
+
+    def __init__(self, link: rig.Link) -> None:
+        super().__init__()
+        self._link, self._meter = link, Meter(link)
+        self._client: Program | None = None
+        #: What perftest printed, each time that it ended.
+        self.failures: list[str] = []
+
+    def check(self) -> None:
+        """Note it if the flood has ended."""
+        if self._client and self._client.process.poll() is not None:
+            self.failures.append(str(self._client.error("ended early")))
+            self._client = None
+            self.close()
+
+    def resume(self) -> Program:
+        """Start the flood unless it runs, and wait until it has moved 16 MiB and settled."""
+        self.check()
+        while not self._client:
+            if len(self.failures) > MOST_FAILURES:
+                raise rig.RunError(self.failures[-1])
+            goal = self._meter.received() + 16 * rig.MIB
+            client = self._client = self.enter_context(perftest(self._link, *FLOOD, "-D", "3600"))
+            deadline = time.monotonic() + rig.TIME_LIMIT
+            while not self._meter.follow(client, SETTLE_SECONDS, Watch()):
+                if self._meter.received() >= goal:
+                    return client
+                if time.monotonic() > deadline:
+                    raise client.error("moves no data")
+            client.process.wait(rig.TIME_LIMIT)
+            self.check()
+        return self._client
 
     def watch(self, seconds: float) -> Watch:
         watch = Watch()
-        if self.meter.follow(self.program, seconds, watch):
-            raise self.program.error("ended early")
+        self._meter.follow(self.resume(), seconds, watch)
+        self.check()
         return watch
-
-    def check(self) -> None:
-        """Require that the flood still runs. perftest ends at its first failed request."""
-        if self.program.process.poll() is not None:
-            raise self.program.error("ended early")
-
-
-@contextmanager
-def flood(link: rig.Link) -> Iterator[Flood]:
-    """Run the flood, which has moved 16 MiB by the time that the block is entered."""
-    meter = Meter(link)
-    goal = meter.received() + 16 * rig.MIB
-    with perftest(link, *FLOOD, "-D", "3600") as client:
-        running = Flood(client, meter)
-        deadline = time.monotonic() + rig.TIME_LIMIT
-        while meter.received() < goal:
-            if time.monotonic() > deadline:
-                raise client.error("moves no data")
-            running.watch(0.2)
-        yield running
