@@ -1,7 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0
-"""NVMe-oF on one device: fio's random direct I/O, 16 at a time, to a disk in memory."""
+"""NVMe-oF on one device: fio's random direct I/O, 16 at a time, to a disk in memory.
+
+The column "cpu" is the same over nvme-loop, which has no transport and copies only once.
+"""
 
 import json
+from contextlib import nullcontext
 
 import rig
 from rig import KIB, MIB
@@ -25,10 +29,10 @@ def _run(link: rig.Link, driver: str, seconds: int) -> list[float]:
         for row, (direction, size) in JOBS.items()
         for word in (f"--name={row.name}", "--stonewall", f"--rw=rand{direction}", f"--bs={size}")
     ]
-    with link.devices(driver):
-        if driver != "siw":
+    with nullcontext() if driver == "cpu" else link.devices(driver):
+        if driver in ("roxe", "rxe"):
             link.server.gid_index()
-        with nvme_disk(link) as disk:
+        with nvme_disk(link, "loop" if driver == "cpu" else "rdma") as disk:
             # The disk allocates a page at its first write, and copies nothing from one it lacks.
             rig.run(*"dd if=/dev/zero of=/dev/ram0 bs=4M count=16 oflag=direct".split())
             output = rig.run("fio", *options, f"--filename={disk}", *jobs)
@@ -41,4 +45,4 @@ def _run(link: rig.Link, driver: str, seconds: int) -> list[float]:
     return [figure(row, direction) for row, (direction, _) in JOBS.items()]
 
 
-NVME = Trial(list(JOBS), ("roxe", "rxe", "siw"), _run)
+NVME = Trial(list(JOBS), ("roxe", "rxe", "siw", "cpu"), _run)

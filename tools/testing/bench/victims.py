@@ -110,13 +110,16 @@ VICTIMS = {"read-1m": Victims.read, "nvme-4k": Victims.nvme, "pingpong-64": Vict
 
 
 @contextmanager
-def nvme_disk(link: rig.Link) -> Iterator[Path]:
-    """Export 64 MiB of memory from the server, and connect the client to it."""
+def nvme_disk(link: rig.Link, transport: str = "rdma") -> Iterator[Path]:
+    """Export 64 MiB of memory from the server, and connect the client to it. "loop" needs no link."""
     rig.run("modprobe", "brd", "rd_nr=1", "rd_size=65536")
-    rig.run("modprobe", "-a", "nvmet-rdma", "nvme-rdma")
+    rig.run("modprobe", "-a", "nvmet-rdma", f"nvme-{transport}")
     nvmet = Path("/sys/kernel/config/nvmet")
     subsystem, port = nvmet / "subsystems" / NQN, nvmet / "ports/1"
-    address = {"trtype": "rdma", "adrfam": "ipv4", "traddr": link.server.address, "trsvcid": "4420"}
+    address, ends = {"trtype": transport}, []
+    if transport == "rdma":
+        address |= {"adrfam": "ipv4", "traddr": link.server.address, "trsvcid": "4420"}
+        ends = ["-a", link.server.address, "-s", "4420", "--host-traddr", link.client.address]
     with ExitStack() as undo:
         for directory, settings in {
             subsystem: {"attr_allow_any_host": "1"},
@@ -130,8 +133,7 @@ def nvme_disk(link: rig.Link) -> Iterator[Path]:
         (port / "subsystems" / NQN).symlink_to(subsystem)
         undo.callback((port / "subsystems" / NQN).unlink)
 
-        ends = ("-a", link.server.address, "-s", "4420", "--host-traddr", link.client.address)
-        rig.run("nvme", "connect", "-t", "rdma", "-n", NQN, *ends, "--keep-alive-tmo", "600")
+        rig.run("nvme", "connect", "-t", transport, "-n", NQN, *ends, "--keep-alive-tmo", "600")
         undo.callback(rig.run, "nvme", "disconnect", "-n", NQN)
         deadline = time.monotonic() + rig.TIME_LIMIT
         while not (disks := list(Path("/dev").glob("nvme*n1"))):
