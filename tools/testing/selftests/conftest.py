@@ -18,6 +18,10 @@ def pytest_addoption(parser):
         default="roxe",
         help="the driver under test; rxe shows how a test fares on Soft-RoCE",
     )
+    parser.addoption("--seed", type=int, default=1, help="decides what the stress tests try")
+    parser.addoption(
+        "--effort", type=float, default=1, help="multiplies the length of the long stress tests"
+    )
 
 
 def pytest_sessionstart():

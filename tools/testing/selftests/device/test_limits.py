@@ -6,7 +6,9 @@ import os
 from pathlib import Path
 
 import pytest
+from support import native
 from support.command import run
+from support.memory import Cgroup
 from support.names import Status, Type
 from support.requests import pattern, send
 from support.verbs import Cq, Host, Qp, Srq, refused
@@ -26,9 +28,8 @@ def explained():
 
 
 @pytest.fixture(scope="module")
-def bulk(tmp_path_factory):
-    program = tmp_path_factory.mktemp("bulk") / "bulk"
-    run("gcc", "-Wall", "-Werror", "-o", program, Path(__file__).with_name("bulk.c"), "-libverbs")
+def bulk():
+    program = native.program("device/bulk.c")
     # Every ring is a mapping.
     Path("/proc/sys/vm/max_map_count").write_text(str(1 << 20))
 
@@ -130,14 +131,9 @@ def test_a_message_of_2_gib(connect):
 @pytest.fixture
 def charged():
     """Moves the test into a cgroup, and returns how to read the memory charged to it."""
-    root = Path("/sys/fs/cgroup")
-    group = root / "roxe-test"
-    (root / "cgroup.subtree_control").write_text("+memory")
-    group.mkdir()
-    (group / "cgroup.procs").write_text(str(os.getpid()))
-    yield lambda: int((group / "memory.current").read_text())
-    (root / "cgroup.procs").write_text(str(os.getpid()))
-    group.rmdir()
+    with Cgroup() as group:
+        group.set("cgroup.procs", os.getpid())
+        yield lambda: int((group.path / "memory.current").read_text())
 
 
 def test_queue_memory_is_charged_to_the_callers_cgroup(host, charged):

@@ -8,7 +8,7 @@ from support.wait import wait_until
 
 _TROUBLE = re.compile(
     r"WARNING:|BUG:|kernel BUG|Oops|Call Trace:|UBSAN:|blocked for more than|detected stall"
-    r"|rust_kernel: panicked|waiting for \S+ to become free"
+    r"|rust_kernel: panicked|waiting for \S+ to become free|hard LOCKUP|ODEBUG:"
 )
 
 
@@ -37,6 +37,11 @@ class KernelLog:
 
     def wait_for(self, pattern: str) -> list[str]:
         return wait_until(lambda: self.lines(pattern), f"a kernel message matching {pattern!r}")
+
+    def forget(self) -> None:
+        """Forget the messages so far, once a test has checked a report that it provoked."""
+        self.lines()
+        self._lines.clear()
 
     def trouble(self) -> list[str]:
         """Return the messages that report a kernel bug."""

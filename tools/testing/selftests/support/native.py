@@ -1,12 +1,17 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The calls of libc and libibverbs that Python and pyverbs do not offer."""
+"""The calls of libc and libibverbs that Python and pyverbs do not offer, and programs in C."""
 
 import ctypes
+import functools
 import mmap
 import os
+import tempfile
 from ctypes import c_int, c_long, c_size_t, c_void_p
+from pathlib import Path
 
 from pyverbs.base import PyverbsCM
+
+from support.command import run
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = c_void_p
@@ -44,3 +49,13 @@ def map_memory(size: int, flags: int = mmap.MAP_PRIVATE, at: int | None = None) 
     if address == c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return address
+
+
+@functools.cache
+def program(source: str) -> Path:
+    """Compile a file of the selftests, as in "device/bulk.c". Any user may run the result."""
+    built = Path(tempfile.mkdtemp(), Path(source).stem)
+    built.parent.chmod(0o755)
+    words = ["gcc", "-Wall", "-Werror", "-o", built, Path(__file__).parents[1] / source]
+    run(*words, "-libverbs", timeout=300)
+    return built

@@ -5,8 +5,9 @@ import os
 import time
 from collections.abc import Callable
 
+DEBUG_KERNEL = os.environ.get("ROXE_KERNEL") == "debug"
 #: Every time limit is multiplied by this, since KASAN and lockdep slow the guest down.
-SLOWDOWN = 8 if os.environ.get("ROXE_KERNEL") == "debug" else 1
+SLOWDOWN = 8 if DEBUG_KERNEL else 1
 
 
 def wait_until[T](probe: Callable[[], T | None], what: str, timeout: float = 20) -> T:
