@@ -1,0 +1,124 @@
+# SPDX-License-Identifier: GPL-2.0
+"""No load keeps a CPU from other work, and no user takes all memory."""
+
+import errno
+from pathlib import Path
+
+import pytest
+from apps.nvme import nvme_disk
+from apps.traffic import wire_in_one_namespace
+from stress.forms import LONG, SHORT, long_only, short_only
+from support import native
+from support.command import Process, run
+from support.device import gid_of
+from support.memory import table
+
+MIB = 1 << 20
+AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+
+
+def forms(name, short, long):
+    """The short form has one CPU and one value of `name`. The long ones have each combination."""
+    cases = [pytest.param("short", 1, short, marks=SHORT)]
+    cases += [pytest.param("long", cpus, value, marks=LONG) for cpus in (1, 2) for value in long]
+    return pytest.mark.parametrize(["length", "cpus", name], cases, indirect=["cpus"])
+
+
+@pytest.fixture
+def cpus(request):
+    """Leaves that many CPUs online."""
+    switches = sorted(Path("/sys/devices/system/cpu").glob("cpu[1-9]*/online"))
+    if len(switches) < request.param - 1:
+        pytest.skip("the guest has too few CPUs")
+    for switch in switches[request.param - 1 :]:
+        switch.write_text("0")
+    yield request.param
+    for switch in switches:
+        switch.write_text("1")
+
+
+def sleep_beside(form, load, route, counter, cpus):
+    """Checks that a sleeper on each CPU keeps waking while `load` keeps `counter` moving."""
+    native.program("stress/sleeper.c")
+    deltas = route.deltas()
+    with load() as program:
+        program.wait_for(lambda _: deltas[counter] > 100, 120)
+        before = deltas[counter]
+        got = form.run("sleeper", route, form.size(30, 2000))
+        program.wait_for(lambda _: deltas[counter] > before)
+    assert got["cpus"] == cpus and got["longest_ms"] < form.limit(1)
+
+
+@forms("path", "wire", ["same-host", "wire"])
+@pytest.mark.parametrize(
+    "load, counter",
+    [("rnr", "rnr_nak_retry_err"), ("huge", "sent_pkts"), ("doorbells", "send_doorbell_updates")],
+)
+def test_a_greedy_process(form, route, cpus, load, counter):
+    sleep_beside(form, lambda: form.start("greed", route, 0, load), route, counter, cpus)
+
+
+@forms("ip", 6, [4, 6])
+def test_a_flood_of_reads(form, facing, cpus, ip):
+    route, peer = facing
+
+    def load():
+        words = ["flood", gid_of(peer.address(ip))]
+        return form.start("packets", route, 0, *words, ip=ip, netns=peer.netns)
+
+    sleep_beside(form, load, route, "duplicate_request", cpus)
+
+
+def hoard(form, device, kind, *limits):
+    """Creates objects without end, as a user with no privilege."""
+    bulk = [native.program("device/bulk.c"), device.name, kind, 1 << 30]
+    with Process(*form.cgroup.entering(), *limits, *AS_NOBODY, *bulk) as process:
+        return process.wait(300, check=False), process.status
+
+
+@short_only
+def test_regions_meet_the_limit_on_locked_memory(form, device):
+    assert hoard(form, device, "mr", "prlimit", f"--memlock={MIB}") == (f"256 {errno.ENOMEM}\n", 0)
+
+
+@short_only
+@pytest.mark.parametrize("kind", ["qp", "mw", "ah"])
+def test_objects_meet_the_rdma_cgroup(form, device, kind):
+    form.cgroup.set("rdma.max", f"{device.name} hca_object=50")
+    # The program has a PD and a CQ besides.
+    assert hoard(form, device, kind) == (f"48 {errno.EAGAIN}\n", 0)
+
+
+@short_only
+@pytest.mark.parametrize("kind", ["qp", "cq", "srq"])
+def test_queues_meet_the_memory_cgroup(form, device, kernel_log, kind):
+    form.cgroup.set("memory.max", 6 * MIB)
+    output, status = hoard(form, device, kind)
+    assert status == -9 or output.endswith(f" {errno.ENOMEM}\n")
+    assert table(form.cgroup.path / "memory.events")["max"] > 0
+    # The cgroup's own killer may end the process. Its report has a call trace.
+    assert kernel_log.lines("global_oom") == []
+    assert len(kernel_log.trouble()) == len(kernel_log.lines("invoked oom-killer"))
+    kernel_log.forget()
+
+
+@long_only
+def test_nvme_makes_progress_when_memory_is_short(form, lab, path, tmp_path):
+    """Writes through the page cache, so that freeing memory needs the device."""
+    route = wire_in_one_namespace(lab) if path == "wire" else lab.same_host()
+    with nvme_disk(route) as disk:
+        run("dd", "if=/dev/zero", f"of={disk.path}", "bs=1M", "count=64", "conv=fsync", timeout=600)
+        ballast = (table("/proc/meminfo")["MemAvailable"] << 10) - 64 * MIB
+        run("mount", "-t", "tmpfs", "-o", f"size={ballast}", "ballast", tmp_path)
+        try:
+            run("fallocate", "-l", ballast, tmp_path / "ballast", timeout=600)
+            before = table("/proc/vmstat")
+            job = ["--name=short", f"--filename={disk.path}", "--rw=randwrite", "--bs=64k"]
+            job += ["--verify=crc32c", "--verify_fatal=1", "--verify_state_save=0", "--thread"]
+            output = run("fio", *job, f"--loops={form.size(1, 8)}", timeout=3600)
+            after = table("/proc/vmstat")
+        finally:
+            run("umount", tmp_path)
+    reclaimed = sum(after[name] - before[name] for name in ("pgsteal_kswapd", "pgsteal_direct"))
+    form.figures.update(reclaimed_pages=reclaimed)
+    assert "err= 0" in output and reclaimed > 0 and after["oom_kill"] == before["oom_kill"]
