@@ -6,6 +6,7 @@
 
 #include "helpers/batch.c"
 #include "helpers/mem.c"
+#include "helpers/module.c"
 #include "helpers/netdev.c"
 #include "helpers/rdma.c"
 #include "helpers/route.c"

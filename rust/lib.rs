@@ -18,6 +18,7 @@ use roxe_bindings as bindings;
 
 pub mod debugfs;
 pub mod mem;
+pub mod module;
 pub mod net;
 pub mod rdma;
 pub mod sync;

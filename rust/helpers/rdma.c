@@ -28,6 +28,13 @@ void roxe_ib_device_prepare(struct ib_device *device)
 	device->num_comp_vectors = num_possible_cpus();
 }
 
+/* The core does not say whether it took the type, and unregistering one that it refused oopses. */
+bool roxe_link_register(struct rdma_link_ops *ops)
+{
+	rdma_link_register(ops);
+	return READ_ONCE(ops->list.next);
+}
+
 struct ib_ucontext *roxe_udata_context(struct ib_udata *udata)
 {
 	return rdma_udata_to_uverbs_attr_bundle(udata)->context;

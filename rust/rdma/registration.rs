@@ -72,7 +72,9 @@ impl<D: Device> Registration<D> {
         Ok(Self { types, state })
     }
 
-    /// Serves `rdma link add ... type NAME`. No other driver may have that name.
+    /// Serves `rdma link add ... type NAME`.
+    ///
+    /// If another driver has that name, the core warns, and this fails with `EBUSY`.
     pub fn serve(&mut self, name: &'static CStr) -> Result {
         let ops = bindings::rdma_link_ops {
             type_: name.as_char_ptr(),
@@ -80,10 +82,13 @@ impl<D: Device> Registration<D> {
             ..Default::default()
         };
         let ops = KBox::pin(Opaque::new(ops), GFP_KERNEL)?;
-        let raw = ops.get();
-        self.types.push(ops, GFP_KERNEL)?;
-        // SAFETY: The structure is pinned, and lives until it is unregistered.
-        unsafe { bindings::rdma_link_register(raw) };
+        self.types.reserve(1, GFP_KERNEL)?;
+        // SAFETY: The structure is pinned and its list head is zero. If it is registered, it goes
+        // into the room reserved above, and lives until it is unregistered.
+        if !unsafe { bindings::roxe_link_register(ops.get()) } {
+            return Err(EBUSY);
+        }
+        self.types.push_within_capacity(ops).ok();
         Ok(())
     }
 

@@ -92,7 +92,7 @@ def machine(args: argparse.Namespace) -> list[str]:
         *("-chardev", f"file,id=console,path={JOB}/console,input-path={CONSOLE_INPUT}"),
         *("-serial", "chardev:console", "-device", "virtio-serial-pci,max_ports=2"),
         *export("root", args.root),
-        *export("kernel", args.kernel),
+        *export("kernels", args.kernel.parent),
         *export("checkout", args.checkout),
         *export("job", JOB, writable=True),
         *link(args),

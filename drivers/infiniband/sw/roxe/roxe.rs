@@ -44,6 +44,7 @@ use kernel::{
 };
 use roxe_kernel::{
     debugfs::Dir,
+    module::Exclusion,
     net::Registry,
     rdma::Registration,
     sync::WorkQueue, //
@@ -55,6 +56,12 @@ module! {
     description: "Software RoCEv2 driver",
     license: "GPL",
     alias: ["rdma-link-roxe"],
+    params: {
+        replace_rxe: bool {
+            default: false,
+            description: "Serve the link type rxe too, and keep rdma_rxe from loading",
+        },
+    },
 }
 
 /// What all devices share. It outlives them.
@@ -75,12 +82,26 @@ impl Drop for Driver {
     }
 }
 
+/// The fields are dropped in this order, so the link type `rxe` is free before rdma_rxe may load.
 struct Roxe {
     _registration: Registration<Device>,
+    _without_rxe: Option<Pin<KBox<Exclusion>>>,
+}
+
+/// Keeps rdma_rxe out. It would not notice that its link type is taken, and crash on unloading.
+fn exclude_rxe() -> Result<Pin<KBox<Exclusion>>> {
+    let refused = || pr_err!("not loading rdma_rxe while roxe replaces it; rmmod roxe first\n");
+    Exclusion::new(c"rdma_rxe", refused).inspect_err(|&error| {
+        if error == EBUSY {
+            pr_err!("cannot replace_rxe while rdma_rxe is loaded; rmmod rdma_rxe first\n");
+        }
+    })
 }
 
 impl kernel::Module for Roxe {
     fn init(_module: &'static ThisModule) -> Result<Self> {
+        let replace_rxe = module_parameters::replace_rxe.value();
+        let without_rxe = replace_rxe.then(exclude_rxe).transpose()?;
         let mut registration = Registration::new(Driver {
             workers: WorkQueue::new(c"roxe", true)?,
             pagers: WorkQueue::new(c"roxe_paging", false)?,
@@ -88,8 +109,12 @@ impl kernel::Module for Roxe {
             debugfs: Arc::new(Dir::new(c"roxe", None), GFP_KERNEL)?,
         })?;
         registration.serve(c"roxe")?;
+        if replace_rxe {
+            registration.serve(c"rxe")?;
+        }
         Ok(Self {
             _registration: registration,
+            _without_rxe: without_rxe,
         })
     }
 }
