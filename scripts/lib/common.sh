@@ -6,8 +6,12 @@ set -euo pipefail
 shopt -s inherit_errexit
 
 checkout=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
-cache=$(realpath -m "${ROXE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/roxe}")
+cache=$(realpath -m "${ROXE_CACHE:-${XDG_CACHE_HOME:-${HOME:-/root}/.cache}/roxe}")
 root=$cache/root
+
+# The kernel series that roxe is written for.
+# shellcheck disable=SC2034
+series=7.3
 
 # Kbuild cannot take a path with a space or a comma, so the build root also
 # shows the checkout and the cache under these names.
