@@ -3,7 +3,8 @@
 # One module from four crates: the generated bindings, the abstractions over them, the
 # transport, and the driver. Each crate leaves its metadata beside its object for the next.
 
-roxe-dir := drivers/infiniband/sw/roxe
+# scripts/add-to-kernel moves the driver.
+roxe-dir := $(if $(KBUILD_EXTMOD),drivers/infiniband/sw/roxe,driver)
 
 obj-$(CONFIG_RDMA_ROXE) += roxe.o
 roxe-y := rust/helpers.o rust/trace.o rust/bindings/lib.o rust/lib.o \
@@ -43,5 +44,19 @@ quiet_cmd_roxe_bindgen = BINDGEN $@
 targets += $(roxe-bindings)
 $(obj)/$(roxe-bindings): $(src)/rust/bindings/headers.h $(src)/rust/bindings/parameters FORCE
 	$(call if_changed_dep,roxe_bindgen)
+
+quiet_cmd_roxe_rustdoc = RUSTDOC $<
+      cmd_roxe_rustdoc = OBJTREE=$(abspath $(objtree)) $(RUSTDOC) $< -Dwarnings \
+	$(filter-out --remap-path-%,$(rust_flags)) -Zunstable-options --sysroot=/dev/null \
+	-Zcrate-attr=no_std -Zcrate-attr='feature($(rust_allowed_features))' -Aunused_attributes \
+	-L $(objtree)/rust $(addprefix --extern ,kernel pin_init zerocopy zerocopy_derive roxe_bindings) \
+	--document-private-items -Arustdoc::private_intra_doc_links \
+	--crate-name $(basename $(@F)) --output $(@D) && touch $@
+
+always-$(ROXE_RUSTDOC) += rustdoc/roxe_kernel.stamp rustdoc/roxe_proto.stamp
+$(obj)/rustdoc/roxe_kernel.stamp: $(src)/rust/lib.rs $(obj)/rust/lib.o
+	$(call cmd,roxe_rustdoc)
+$(obj)/rustdoc/roxe_proto.stamp: $(src)/$(roxe-dir)/proto/lib.rs $(obj)/$(roxe-dir)/proto/lib.o
+	$(call cmd,roxe_rustdoc)
 
 clean-files += libroxe_bindings.rmeta libroxe_kernel.rmeta libroxe_proto.rmeta

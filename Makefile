@@ -2,18 +2,39 @@
 # Kbuild reads the file Kbuild; this one is for people.
 
 KDIR ?= /lib/modules/$(shell uname -r)/build
-KBUILD = $(MAKE) -C '$(KDIR)' M='$(CURDIR)' CONFIG_RDMA_ROXE=m
+RUSTC ?= rustc
+BINDGEN ?= bindgen
+export KDIR RUSTC BINDGEN
 
-.PHONY: modules run test lint bench clean distclean help kdir
+# A module needs the kind of compiler that built its kernel.
+CLANG = $(shell grep -qsx CONFIG_CC_IS_CLANG=y '$(KDIR)/.config' && echo LLVM=1)
 
-modules: kdir ## build roxe.ko on this machine, against KDIR (the running kernel)
-	+$(KBUILD) modules
+.PHONY: modules install uninstall deb run test test-install lint bench docs clean distclean help
+
+# Objects among the sources would make Kbuild refuse the guest's build, which has its own directory.
+modules: ## build roxe.ko on this machine, against KDIR (the running kernel)
+	+@tree=$$(scripts/kdir "$$KDIR") && \
+		$(MAKE) -C "$$tree" M="$$(pwd -P)" MO="$$(pwd -P)/build" CONFIG_RDMA_ROXE=m \
+		RUSTC="$$RUSTC" BINDGEN="$$BINDGEN" $(if $(LLVM),,$(CLANG)) modules
+	@ln -sf build/roxe.ko roxe.ko
+
+install: ## install that module, and its tools in PREFIX (/usr/local)
+	@scripts/install
+
+uninstall: ## remove what install added
+	@scripts/install --remove
+
+deb: ## build the DKMS package, in build/
+	@scripts/deb
 
 run: ## set everything up, boot a guest and show the driver working
 	@ROXE_LISTS=base scripts/vm --timeout 900 python3 tools/testing/bench/demo.py </dev/null
 
-test: ## set everything up, then run lint and every test
+test: ## set everything up, then run lint and every test but the slow ones
 	@scripts/test
+
+test-install: ## test each way of installing, in clean roots that are then booted
+	@tools/testing/install/run $(ARGS)
 
 lint: ## check the format of all code, and run the linters
 	@scripts/lint
@@ -22,15 +43,14 @@ bench: ## measure roxe beside rxe, siw and TCP; ARGS=--help lists the options
 	@ROXE_LISTS='base bench' scripts/vm $(if $(JSON),--share "$$(dirname -- "$$JSON")") \
 		python3 tools/testing/bench/bench.py $(if $(JSON),--json="$$JSON") $(ARGS) </dev/null
 
-clean: kdir ## remove what a build on this machine left in the checkout
-	+$(KBUILD) clean
+docs: ## build the manual and the crates' rustdoc as HTML, and say where they are
+	@scripts/docs
+
+clean: ## remove what a build on this machine left in the checkout
+	rm -rf build roxe.ko
 
 distclean: ## remove the cache: the build root, the kernels and their output
 	@scripts/setup --remove
 
 help: ## list the targets
-	@awk -F':.* ## ' '/^[a-z]+:.* ## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
-
-kdir:
-	@test -f '$(KDIR)/Makefile' || { \
-		echo 'roxe: no kernel headers in $(KDIR): install them, set KDIR, or try "make run"' >&2; exit 1; }
+	@awk -F':.* ## ' '/^[a-z-]+:.* ## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile

@@ -1,0 +1,89 @@
+# SPDX-License-Identifier: GPL-2.0
+"""`make` and its scripts name what is wrong before a compiler can. See also `make test-install`."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).resolve().parents[3]
+RELEASE = "include/generated/utsrelease.h"
+
+
+def refusal(*command):
+    """Return the one line that a command fails with."""
+    result = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, timeout=60)
+    assert result.returncode != 0 and result.stdout == ""
+    (line,) = [line for line in result.stderr.splitlines() if not line.startswith("make: ***")]
+    return line
+
+
+@pytest.fixture
+def kdir(tmp_path):
+    """What the checks read of the stock kernel's tree."""
+    stock = Path(os.environ["ROXE_CACHE"], "kernel/stock/build")
+    subprocess.run([CHECKOUT / "scripts/kernel", "stock"], check=True)
+    (tmp_path / RELEASE).parent.mkdir(parents=True)
+    (tmp_path / "rust").mkdir()
+    for name in (".config", RELEASE):
+        shutil.copy(stock / name, tmp_path / name)
+    for name in ("Makefile", "Module.symvers", "rust/libkernel.rmeta"):
+        (tmp_path / name).touch()
+    subprocess.run([CHECKOUT / "scripts/check-kernel", tmp_path], check=True)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "message"),
+    [
+        ("Makefile", None, "no kernel headers .*; install them"),
+        (".config", None, "is not built; configure"),
+        ("Module.symvers", None, "no Module.symvers; run"),
+        ("rust/libkernel.rmeta", None, "no Rust metadata .*; install"),
+        (RELEASE, ('"7.3', '"6.12'), "Linux 6.12.* is not supported; use a 7.3"),
+        (RELEASE, ('"7.3', '"7.30'), "Linux 7.30.* is not supported"),
+        (".config", ("CONFIG_RUST=y", ""), "without CONFIG_RUST; use"),
+        (".config", ("CONFIG_INFINIBAND_ON_DEMAND_PAGING=y", ""), "without .*PAGING; use"),
+        (".config", ("CONFIG_RUST=y", "CONFIG_RUST=y\nCONFIG_PREEMPT_RT=y"), "PREEMPT_RT.*; use"),
+        (".config", ('="rustc 1.', '="rustc 0.'), "by rustc 0.*, but rustc is rustc 1.*RUSTC="),
+    ],
+)
+def test_an_unsuitable_kernel(kdir, name, edit, message):
+    if edit:
+        (kdir / name).write_text((kdir / name).read_text().replace(*edit))
+    else:
+        (kdir / name).unlink()
+    assert re.search(message, refusal("make", f"KDIR={kdir}"))
+
+
+@pytest.mark.parametrize(
+    ("tool", "message"),
+    [
+        ("RUSTC=/no/rustc", "apt install rustc"),
+        ("RUSTC=/usr/bin/cargo", "make RUSTC=/usr/bin/rustc"),
+        ("BINDGEN=/no/bindgen", "apt install bindgen"),
+        ("BINDGEN=/usr/bin/cargo", "make BINDGEN=/usr/bin/bindgen"),
+        ("RUST_LIB_SRC=/no/library", "apt install rust-src"),
+        ("ROXE_CACHE=/tmp/a b", "spaces .*; set ROXE_CACHE"),
+    ],
+)
+def test_an_unsuitable_toolchain_for_debians_headers(kdir, tool, message):
+    (kdir / "rust/libkernel.rmeta").rename(kdir / ".kernelvariables")
+    assert re.search(message, refusal("make", f"KDIR={kdir}", tool))
+
+
+def test_adding_to_what_is_no_suitable_source_tree(tmp_path):
+    assert "not a kernel source tree" in refusal("scripts/add-to-kernel", tmp_path)
+    (tmp_path / "drivers/infiniband").mkdir(parents=True)
+    (tmp_path / "drivers/infiniband/Kconfig").write_text('source "sw/rxe/Kconfig"\n')
+    (tmp_path / "Makefile").write_text("VERSION = 6\nPATCHLEVEL = 12\n")
+    assert "6.12 is not supported" in refusal("scripts/add-to-kernel", tmp_path)
+
+
+def test_help_lists_every_target():
+    listed = subprocess.check_output(["make", "help"], cwd=CHECKOUT, text=True)
+    targets = re.findall(r"^([a-z-]+):", (CHECKOUT / "Makefile").read_text(), re.MULTILINE)
+    assert re.findall(r"^make (\S+)", listed, re.MULTILINE) == targets
