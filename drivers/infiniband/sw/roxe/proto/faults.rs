@@ -2,7 +2,7 @@
 
 //! Fault rules: their text, and what they hit. `Documentation/faults.rst` is the reference.
 //!
-//! [`parse`] turns text into [`Rule`]s, which print as text that parses to the same. The host keeps
+//! [`parse()`] turns text into [`Rule`]s, which print as text that parses back. The host keeps
 //! an [`Entry`] for each, and asks [`decide`] about every [`Occasion`] while it has any.
 
 mod matching;
