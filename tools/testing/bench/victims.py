@@ -111,7 +111,7 @@ VICTIMS = {"read-1m": Victims.read, "nvme-4k": Victims.nvme, "pingpong-64": Vict
 
 @contextmanager
 def nvme_disk(link: rig.Link, transport: str = "rdma") -> Iterator[Path]:
-    """Export 64 MiB of memory from the server, and connect the client to it. "loop" needs no link."""
+    """Export 64 MiB of memory from the server, and connect the client, or else by "loop"."""
     rig.run("modprobe", "brd", "rd_nr=1", "rd_size=65536")
     rig.run("modprobe", "-a", "nvmet-rdma", f"nvme-{transport}")
     nvmet = Path("/sys/kernel/config/nvmet")
