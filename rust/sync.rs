@@ -29,6 +29,7 @@ pub use self::{
     work::{
         disable_delayed_work,
         reschedule_delayed_work,
+        system_queue,
         WorkQueue, //
     },
 };

@@ -119,6 +119,12 @@ unsafe fn cancel_with<T, const ID: u64>(
     }
 }
 
+/// Returns the system's unbound queue. Early 7.3 kernels have no `workqueue::system_dfl`.
+pub fn system_queue() -> &'static kernel::workqueue::Queue {
+    // SAFETY: The kernel creates this queue at boot, and never destroys it.
+    unsafe { kernel::workqueue::Queue::from_raw(kernel::bindings::system_dfl_wq) }
+}
+
 /// Runs delayed work on the system's queue after `delay`, whether or not it was pending.
 ///
 /// Works in any context. If someone queues the work at the same moment, either delay may stand.
@@ -129,7 +135,7 @@ where
     // `mod_delayed_work` does not say whether disabled work has refused our reference.
     // SAFETY: That is what the function does.
     unsafe { cancel_with(&owner, kernel::bindings::cancel_delayed_work) };
-    let _ = kernel::workqueue::system_dfl().enqueue_delayed::<_, ID>(owner, delay);
+    let _ = system_queue().enqueue_delayed::<_, ID>(owner, delay);
 }
 
 /// Cancels delayed work, waits until it does not run, and keeps it from being queued again.

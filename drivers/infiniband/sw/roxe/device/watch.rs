@@ -18,7 +18,6 @@ use kernel::{
     },
     time::msecs_to_jiffies,
     workqueue::{
-        self,
         impl_has_delayed_work,
         new_delayed_work,
         DelayedWork,
@@ -115,7 +114,7 @@ impl WorkItem for Watch {
             let delay = delay.clamp(FIRST_DELAY_MS, LAST_DELAY_MS);
             // If `add` came meanwhile, its delay stands, and the work is pending already.
             let _ = this.delay_ms.cmpxchg(FIRST_DELAY_MS, delay, Relaxed);
-            let _ = workqueue::system_dfl().enqueue_delayed(this, msecs_to_jiffies(delay));
+            let _ = sync::system_queue().enqueue_delayed(this, msecs_to_jiffies(delay));
         }
     }
 }

@@ -18,12 +18,10 @@ use kernel::{
         msecs_to_jiffies,
         Delta, //
     },
-    workqueue::{
-        self,
-        WorkItem, //
-    },
+    workqueue::WorkItem,
 };
 use roxe_kernel::{
+    sync::system_queue,
     system,
     trace, //
 };
@@ -74,7 +72,7 @@ impl Fifo {
 
     fn start_monitor(self: Arc<Self>) {
         let period = msecs_to_jiffies(self.law().get(Setting::PeriodMs));
-        let _ = workqueue::system_dfl().enqueue_delayed::<_, MONITOR>(self, period);
+        let _ = system_queue().enqueue_delayed::<_, MONITOR>(self, period);
     }
 }
 
