@@ -255,7 +255,8 @@ pub fn requester(data: &[u8]) {
         }
     }
     qp.host.absent = 0;
-    for _ in 0..10 {
+    // An RNR wait, four early resends, eight timeouts and the flush.
+    for _ in 0..14 {
         qp.output();
         qp.advance_to(qp.host.now.after(1_000_000_000));
     }
