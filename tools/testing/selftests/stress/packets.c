@@ -294,11 +294,14 @@ static void answer(const uint8_t *request)
 static void listen_to_device(void)
 {
 	uint8_t got[8 * KIB];
-	ssize_t size;
 
-	for (int left = 64; left && (size = recv(listener, got, sizeof(got), MSG_DONTWAIT)) > 0; left--) {
-		int pad = got[1] >> 4 & 3;
+	for (int left = 64; left; left--) {
+		ssize_t size = recv(listener, got, sizeof(got), MSG_DONTWAIT);
+		int pad;
 
+		if (size < 0)
+			return;
+		pad = got[1] >> 4 & 3;
 		heard++;
 		must(size >= BTH + 4 && size % 4 == 0 && !shows_secret(got, size));
 		must(!(got[4] & 0x3f) && !(got[8] & 0x7f));
@@ -326,11 +329,13 @@ static void keep_busy(int kind)
 	while (ibv_poll_cq(target->qp->send_cq, 1, &wc))
 		account_for(target, wc);
 	for (uint64_t *id = &target->posted[1]; *id - target->completed[1] < 2; ++*id)
-		succeed(post_receive(target->qp, RECEIVE | *id, any_part(kind, any_of(1500, 1500, 300))));
+		succeed(post_receive(target->qp, RECEIVE | *id,
+				     any_part(kind, any_of(1500, 1500, 300))));
 	if (kind == RC && target->posted[0] - target->completed[0] < DEPTH && one_in(2)) {
 		int opcode = any_of(IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ,
 				    IBV_WR_ATOMIC_FETCH_AND_ADD);
-		struct ibv_sge span = any_part(RC, opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ? 8 : below(1200));
+		struct ibv_sge span = any_part(RC, opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ?
+							   8 : below(1200));
 
 		succeed(post(target->qp, target->posted[0]++, opcode, span, span));
 	}

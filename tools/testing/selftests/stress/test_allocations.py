@@ -1,0 +1,89 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Failing each allocation in turn. kmemleak then looks for what the error paths have left."""
+
+import errno
+import itertools
+import os
+import socket
+import struct
+from pathlib import Path
+
+import pytest
+from stress.forms import long_only, needs_debug_kernel
+from support.command import rdma, run
+from support.lab import Route, load
+from support.tools import pingpong
+from support.wait import wait_until
+
+pytestmark = [long_only, needs_debug_kernel]
+
+NETLINK_RDMA, NEWLINK = 20, 5 << 10 | 3
+REQUEST_WITH_ACK = 5
+DEV_NAME, NDEV_NAME, LINK_TYPE = 2, 51, 65
+
+
+@pytest.fixture(autouse=True)
+def any_allocation_may_fail():
+    """The defaults spare allocations that may sleep, and print a call trace for each fault."""
+    for file in [
+        *(f"{kind}/verbose" for kind in ("failslab", "fail_page_alloc", "fail_usercopy")),
+        *(f"{kind}/ignore-gfp-wait" for kind in ("failslab", "fail_page_alloc")),
+        *(f"fail_page_alloc/{name}" for name in ("ignore-gfp-highmem", "min-order")),
+    ]:
+        Path("/sys/kernel/debug", file).write_text("0")
+
+
+@pytest.mark.parametrize("path", ["same-host", "loopback"])
+def test_every_verb(form, route):
+    before = rdma("resource", "show", route.client.name)
+    got = form.run("allocations", route, 0)
+    assert got["refused"] > got["verbs"] > 25
+    wait_until(lambda: rdma("resource", "show", route.client.name) == before, "the objects to go")
+
+
+def add_link(name, netdev, nth):
+    """Returns the errno, and whether the call had an `nth` allocation to fail."""
+    body = b""
+    for kind, text in [(DEV_NAME, name), (LINK_TYPE, "roxe"), (NDEV_NAME, netdev.name)]:
+        body += struct.pack(f"HH{len(text) + 4 & ~3}s", 5 + len(text), kind, text.encode())
+    request = struct.pack("IHH8x", 16 + len(body), NEWLINK, REQUEST_WITH_ACK) + body
+    with (
+        socket.socket(
+            socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, NETLINK_RDMA
+        ) as nl,
+        open("/proc/thread-self/fail-nth", "r+b", buffering=0) as fail_nth,
+    ):
+        nl.bind((0, 0))
+        fail_nth.write(b"%d" % nth)
+        try:
+            nl.send(request)
+            spent = int(os.pread(fail_nth.fileno(), 16, 0)) == 0
+            fail_nth.write(b"0")
+            return -struct.unpack_from("i", nl.recv(4096), 16)[0], spent
+        except OSError as error:
+            return error.errno, True
+
+
+def test_link_creation(form, alone, lab):
+    netdev, refused = lab.netdev(), 0
+    exists = Path("/sys/class/infiniband/frail").exists
+    load("roxe")
+    # The driver's own allocations come first. Most of the rest make sysfs files for 256 GIDs.
+    stride = max(1, round(8 / form.effort))
+    for tried, nth in enumerate(itertools.chain(range(1, 150), itertools.count(150, stride)), 1):
+        error, spent = add_link("frail", netdev, nth)
+        if exists():
+            # Only the answer may be lost once the link is there.
+            assert error in (0, errno.ENOBUFS, errno.EFAULT), nth
+            run("rdma", "link", "del", "frail")
+        else:
+            assert error and spent, nth
+            refused += 1
+        form.figures.update(faults=tried, last=nth, refused=refused)
+        assert os.listdir("/sys/kernel/debug/roxe") == [], nth
+        assert ":12B7 " not in Path("/proc/net/udp").read_text(), nth
+        if not spent:
+            break
+    assert refused > 50
+    device = lab.link(netdev)
+    pingpong(Route(device, device), "rc", "-c", "-n", 3)
