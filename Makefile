@@ -9,7 +9,7 @@ export KDIR RUSTC BINDGEN
 # A module needs the kind of compiler that built its kernel.
 CLANG = $(shell grep -qsx CONFIG_CC_IS_CLANG=y '$(KDIR)/.config' && echo LLVM=1)
 
-.PHONY: modules install uninstall deb run test test-install lint bench docs clean distclean help
+.PHONY: modules install uninstall deb run test test-install stress lint bench docs clean distclean help
 
 # Objects among the sources would make Kbuild refuse the guest's build, which has its own directory.
 modules: ## build roxe.ko on this machine, against KDIR (the running kernel)
@@ -35,6 +35,9 @@ test: ## set everything up, then run lint and every test but the slow ones
 
 test-install: ## test each way of installing, in clean roots that are then booted
 	@tools/testing/install/run $(ARGS)
+
+stress: ## run the long stress tests on both kernels, and the fuzzers; ARGS=--help for less
+	@scripts/stress $(ARGS)
 
 lint: ## check the format of all code, and run the linters
 	@scripts/lint

@@ -23,7 +23,7 @@ REPORT = re.compile(
     r"^\[ *\d+\.\d+\] (?:"
     r"-+\[ cut here \]|WARNING:|BUG[: ]|kernel BUG|Oops|general protection fault|Kernel panic"
     r"|UBSAN:|rust_kernel: panicked|watchdog: BUG|rcu: INFO:|INFO: (?:task|rcu|trying to register)"
-    r"|kmemleak: \d+ new suspected|unregister_netdevice: waiting)",
+    r"|kmemleak: \d+ new suspected|unregister_netdevice: waiting|watchdog: .*hard LOCKUP)",
     re.MULTILINE,
 )
 
