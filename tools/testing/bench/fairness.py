@@ -4,8 +4,8 @@
 The victims run one at a time, first alone and then beside the flood. On roxe one flood serves
 both settings of pacing, and its two spells alone are next to each other in time.
 
-On rxe the flood tends to fail by itself, and is then started again for the next victim. That
-flatters rxe, whose victim finishes undisturbed. On roxe a failure fails the benchmark.
+On rxe the flood tends to fail by itself, and is then started again for the next victim. A
+victim that thus finished undisturbed gives no ratio. On roxe a failure fails the benchmark.
 
 The flood's throughput is what the devices count as received, with headers, less duplicates and
 the victims' payload. Occupancy is `db_fifo_register`, read every 50 ms and summed over the devices.
@@ -41,6 +41,8 @@ class Case:
     flood_alone: Watch = field(default_factory=Watch)
     flood_beside: Watch = field(default_factory=Watch)
     failures: int = 0
+    #: The victims during whose run the flood failed.
+    spared: set[str] = field(default_factory=set)
 
     def victim(self, name: str) -> tuple[Times, Times]:
         return self.alone.get(name, Times()), self.beside.get(name, Times())
@@ -71,8 +73,11 @@ class Place:
         for victim, run in VICTIMS.items():
             if running:
                 running.resume()
+                failures = len(running.failures)
                 times = run(victims, case.flood_beside, FEWEST)
                 running.check()
+                if len(running.failures) > failures:
+                    case.spared.add(victim)
                 case.beside[victim] = times
             else:
                 times = case.alone[victim] = run(victims, Watch(), 30)
@@ -125,6 +130,8 @@ class Place:
             name = f"{victim} p99, rxe / roxe"
             if theirs.starved and ours.p99:
                 found.append((name, None, ">= 10", " rxe starved"))
+            elif victim in rxe.spared:
+                found.append((name, None, ">= 10", " rxe's flood failed"))
             else:
                 add(name, theirs.p99, ours.p99, least=10)
         on, off = paced.flood(), unpaced.flood()
