@@ -109,7 +109,7 @@ in_root() {
 		--setenv CARGO_TARGET_DIR "$root_cache/$output/cargo" \
 		--setenv RUFF_CACHE_DIR "$root_cache/$output/ruff" \
 		--setenv MYPY_CACHE_DIR "$root_cache/$output/mypy" \
-		--setenv PYTHONDONTWRITEBYTECODE 1 \
+		--setenv MAKE_TMPDIR /var/tmp --setenv PYTHONDONTWRITEBYTECODE 1 \
 		"$@"
 }
 in_root_exec=()
