@@ -116,37 +116,18 @@ impl Visit<'_> {
             dispatch(backoff, batch, 0)?;
         }
 
-        // A last packet differs from those before it if it ends the message or asks for an ACK.
-        let plain = (whole.packets).saturating_sub((whole.last || whole.ack_request).into());
         let (mut packet, mut next) = (*run.packet, 0);
         while next < whole.packets {
             let first = next;
             packet.run = whole.slice(first, 1, run.mtu);
-            if !batch
-                .as_ref()
-                .is_some_and(|open| open.has_room_for(&packet))
-            {
+            let has_room = |open: &Batch| open.has_room_for(&packet);
+            if !batch.as_ref().is_some_and(has_room) {
                 dispatch(backoff, batch, first)?;
-                *batch = Batch::new(
-                    run.path,
-                    purpose,
-                    &packet,
-                    whole.packets.saturating_sub(first),
-                );
+                let left = whole.packets.saturating_sub(first);
+                *batch = Batch::new(run.path, purpose, &packet, left);
             }
-            let (mut written, mut result) = (0, Err(Unwritten::NoMemory));
-            if let Some(open) = batch {
-                let (before, alike) = (open.layout.packets(), plain.saturating_sub(first));
-                let from = run.mtu.span(first);
-                result = open.write(&packet, alike.saturating_sub(1), run.payload, from);
-                written = open.layout.packets().saturating_sub(before).into();
-            }
+            let (written, result) = self.fill(batch.as_mut(), run, &packet, first);
             next = first.saturating_add(written);
-            let part = whole.slice(first, written.max(1), run.mtu);
-            self.turn.spend(part.packets, part.len);
-            if written > 0 {
-                self.tally.trace(Direction::Out, &part);
-            }
             if let Err(unwritten) = result {
                 dispatch(backoff, batch, next)?;
                 match unwritten {
@@ -162,6 +143,35 @@ impl Visit<'_> {
         }
         *gone = whole.packets;
         Ok(())
+    }
+
+    /// Writes `packet`, which is number `first` of its run, and those like it that follow and fit.
+    ///
+    /// Returns how many are written, and what kept out the next. The turn pays for one at least.
+    #[inline(always)]
+    fn fill(
+        &self,
+        batch: Option<&mut Batch>,
+        run: &Departure<'_>,
+        packet: &Packet,
+        first: u32,
+    ) -> (u32, Result<(), Unwritten>) {
+        let whole = &run.packet.run;
+        // A last packet differs from those before it if it ends the message or asks for an ACK.
+        let plain = (whole.packets).saturating_sub((whole.last || whole.ack_request).into());
+        let (mut written, mut result) = (0, Err(Unwritten::NoMemory));
+        if let Some(open) = batch {
+            let (before, alike) = (open.layout.packets(), plain.saturating_sub(first));
+            let from = run.mtu.span(first);
+            result = open.write(packet, alike.saturating_sub(1), run.payload, from);
+            written = open.layout.packets().saturating_sub(before).into();
+        }
+        let part = whole.slice(first, written.max(1), run.mtu);
+        self.turn.spend(part.packets, part.len);
+        if written > 0 {
+            self.tally.trace(Direction::Out, &part);
+        }
+        (written, result)
     }
 
     /// Chooses how the packets of a run are framed. `joining` says that a batch is open.
