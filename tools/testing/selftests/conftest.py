@@ -7,6 +7,7 @@ import pytest
 from support.kmsg import KernelLog
 from support.lab import MODULES, Lab, SharedRoutes, unload
 from support.names import Type
+from support.trace import Trace
 from support.verbs import DEFAULTS, Host, Qp, join
 from support.wait import SLOWDOWN
 
@@ -45,6 +46,13 @@ def kernel_log():
     print(*log.lines(), sep="\n")
     log.close()
     assert not trouble
+
+
+@pytest.fixture
+def traced():
+    """Traces from now on; returns how to get the fields of one kind of event."""
+    with Trace() as trace:
+        yield trace.events
 
 
 @pytest.fixture(scope="session")

@@ -1,35 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0
 """The tracepoints."""
 
-from pathlib import Path
-
-import pytest
 from support.device import Deltas
 from support.names import State, Status, WcOp
 from support.requests import send, write
 from support.verbs import Cq, Qp, join
 from support.wait import wait_until
-
-
-@pytest.fixture
-def traced():
-    """Traces from now on; returns how to get the fields of one kind of event."""
-    instance = Path("/sys/kernel/tracing/instances/roxe-test")
-    instance.mkdir()
-    (instance / "events/roxe/enable").write_text("1")
-
-    def events(name, *fields, **wanted):
-        lines = (instance / "trace").read_text().splitlines()
-        bodies = filter(None, (line.partition(f" roxe_{name}: ")[2] for line in lines))
-        records = [dict(word.split("=") for word in body.split()) for body in bodies]
-        return [
-            " ".join(record[field] for field in fields)
-            for record in records
-            if all(record[field] == str(value) for field, value in wanted.items())
-        ]
-
-    yield events
-    instance.rmdir()
 
 
 def test_the_way_of_a_request(traced, connect, route, path):

@@ -38,7 +38,7 @@ P = DEFAULTS["sq_psn"]
 MTU = 256
 
 ETH_P_IP, ETH_P_IPV6 = 0x0800, 0x86DD
-SO_RCVBUFFORCE, SO_TIMESTAMPNS = 33, 35
+SO_RCVBUFFORCE, SO_TIMESTAMPNS, UDP_SEGMENT = 33, 35, 103
 
 #: With the drop counters, these may move only when a test says so.
 WATCHED = """
@@ -95,6 +95,24 @@ def found(psn, value, msn):
 
 def flatten(packets):
     return [p for item in packets for p in (item if isinstance(item, list) else [item])]
+
+
+@contextlib.contextmanager
+def batch_sender(envelope, netns):
+    """Give a function that sends IPv6 packets of one length as one skb, through a UDP socket.
+
+    Over IPv6 there is no ID for their ICRCs to predict.
+    """
+
+    def send(packets):
+        sender.setsockopt(socket.IPPROTO_UDP, UDP_SEGMENT, len(packets[0]) - 48)
+        sender.sendto(b"".join(packet[48:] for packet in packets), (envelope.destination, PORT))
+
+    with inside(netns):
+        sender = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
+    with sender:
+        sender.bind((envelope.source, envelope.source_port))
+        yield send
 
 
 class Tap:

@@ -3,21 +3,20 @@
 
 import contextlib
 import random
-import socket
 
 import pytest
 from support.command import run
 from support.device import Deltas
-from support.lab import Route, inside
+from support.lab import Route
 from support.names import Status, Type
 from support.requests import pattern, read, send, write
 from support.tools import perftest
 from support.verbs import DEFAULTS, Qp, join
-from wire.packets import PORT, Envelope, icrc, is_roce, message, seal
-from wire.peer import Tap
+from wire.packets import Envelope, icrc, is_roce, message, seal
+from wire.peer import Tap, batch_sender, reading
 from wire.traffic import exchange, hosts, keep_order, qdisc, switched
 
-UDP_SEGMENT = 103
+TURN_PACKETS = 64
 both_versions = pytest.mark.parametrize("ip", [4, 6])
 
 
@@ -154,19 +153,32 @@ def test_rxe_takes_batches(lab, ip):
 @pytest.mark.parametrize("ip", [6])
 @pytest.mark.parametrize("spoilt", [1, 11, 100, 271], ids=["flags", "psn", "payload", "icrc"])
 def test_a_bad_packet_in_a_batch_spoils_no_other(route, client, spoilt):
-    """A UDP socket sends the batch. Over IPv6 there is no ID for its ICRCs to predict."""
     near, far, data = route.client.address(6), route.server.address(6), pattern(8 * 256)
     qp = Qp(client).connect(ah_attr=client.av(far), dest_qp_num=0xABCDE, path_mtu=1)
     qp.recv(inbox := client.memory(len(data)))
     envelope = Envelope(far, near)
     packets = message("SEND", DEFAULTS["rq_psn"], data, 256)
-    parts = [bytearray(seal(packet.layers(envelope, qp.number))[48:]) for packet in packets]
-    parts[4][spoilt] ^= 0x40
+    parts = [bytearray(seal(packet.layers(envelope, qp.number))) for packet in packets]
+    parts[4][48 + spoilt] ^= 0x40
 
     deltas = Deltas(route.client)
-    with inside(route.server.netns), socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as sender:
-        sender.bind((far, envelope.source_port))
-        sender.setsockopt(socket.IPPROTO_UDP, UDP_SEGMENT, len(parts[0]))
-        sender.sendto(b"".join(parts), (near, PORT))
+    with batch_sender(envelope, route.server.netns) as send_batch:
+        send_batch(parts)
     deltas.expect(rcvd_pkts=7, rx_icrc_encapsulated=1, out_of_sequence=1, rx_drop_out_of_sequence=3)
     assert inbox.data == data[: 4 * 256].ljust(len(data), b"\0")
+
+
+@pytest.mark.parametrize("ip", [6])
+def test_one_batch_is_answered_for_one_turn(route, client, traced):
+    """Each READ would fill a turn. The softirq leaves all but the first to a worker."""
+    near, far = route.client.address(6), route.server.address(6)
+    envelope = Envelope(far, near)
+    request = reading(DEFAULTS["rq_psn"], client.memory(TURN_PACKETS * 256))
+    towards = {"ah_attr": client.av(far), "dest_qp_num": 0xABCDE, "path_mtu": 1}
+    qps = [Qp(client).connect(**towards) for _ in range(4)]
+
+    deltas = Deltas(route.client)
+    with batch_sender(envelope, route.server.netns) as send_batch:
+        send_batch([seal(request.layers(envelope, qp.number)) for qp in qps])
+    deltas.expect(sent_pkts=len(qps) * TURN_PACKETS)
+    assert sum(map(int, traced("packet", "packets", dir="tx", context="s"))) == TURN_PACKETS

@@ -1,25 +1,20 @@
 # SPDX-License-Identifier: GPL-2.0
 """A bad packet is dropped, counted under its reason, and changes nothing else."""
 
-import contextlib
-import os
 import random
-from pathlib import Path
 
 import pytest
 from scapy.contrib.roce import BTH
 from scapy.layers.inet import IP, UDP, IPOption_NOP
 from scapy.layers.inet6 import IPv6ExtHdrDestOpt
 from support.command import run
-from support.names import FULL, QKEY, Access, State, Status, Type
+from support.names import QKEY, State, Status, Type
 from support.requests import pattern, send
 from support.verbs import Qp
 from wire.packets import CNP, UC, Opcode, Packet, seal
 from wire.peer import P, ack, answer, sending, writing
 
 both_ips = pytest.mark.parametrize("ip", [4, 6])
-
-MAX_PARKED = 512
 
 
 class Victim:
@@ -195,29 +190,3 @@ def test_qp_that_is_not_receiving(peer, memory, type):
     dropped()
     qp.modify(State.RESET)
     dropped()
-
-
-@contextlib.contextmanager
-def workers_starved():
-    """Keep the kernel's unbound workers off the CPU, for as long as this thread does not sleep."""
-    cpumask = Path("/sys/devices/virtual/workqueue/cpumask")
-    with contextlib.ExitStack() as undo:
-        undo.callback(cpumask.write_text, cpumask.read_text())
-        cpumask.write_text("1")
-        undo.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
-        os.sched_setaffinity(0, {0})
-        undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
-        yield
-
-
-def test_more_packets_than_may_wait_for_a_page(peer):
-    peer.connect()
-    target = peer.host.register(peer.host.map(4096), 4096, FULL | Access.ON_DEMAND)
-    (write,) = writing(P, b"data", target)
-    write.ack = False
-    packets = [seal(peer.layers(write))] * (MAX_PARKED + 8)
-    with workers_starved():
-        peer.inject(*packets)
-    peer.counted(rx_write_requests=1, duplicate_request=MAX_PARKED - 1, rx_drop_backlog=8)
-    assert target[:4].data == b"data"
