@@ -37,15 +37,31 @@ def _find_disk() -> Disk | None:
 
 
 @contextlib.contextmanager
-def nvme_disk(route: Route) -> Iterator[Disk]:
-    """Export 64 MiB of memory from the route's server and connect its client to it.
+def nvme_target(route: Route) -> Iterator[None]:
+    """Export 64 MiB of memory from the route's server.
 
     The kernel's NVMe drivers work in the first network namespace alone, so the route is a
     same-host one or comes from `wire_in_one_namespace`.
     """
-    with contextlib.ExitStack() as undo:
-        APPLICATIONS.run("nvme-target", route.server, NQN=NQN)
-        undo.callback(APPLICATIONS.run, "nvme-remove", NQN=NQN)
-        APPLICATIONS.run("nvme-connect", route.client, NQN=NQN, SERVER=route.server.address())
-        undo.callback(APPLICATIONS.run, "nvme-disconnect", NQN=NQN)
+    APPLICATIONS.run("nvme-target", route.server, NQN=NQN)
+    try:
+        yield
+    finally:
+        APPLICATIONS.run("nvme-remove", NQN=NQN)
+
+
+@contextlib.contextmanager
+def nvme_host(route: Route) -> Iterator[Disk]:
+    """Connect the route's client to the target."""
+    APPLICATIONS.run("nvme-connect", route.client, NQN=NQN, SERVER=route.server.address())
+    try:
         yield wait_until(_find_disk, "the NVMe disk")
+    finally:
+        APPLICATIONS.run("nvme-disconnect", NQN=NQN)
+
+
+@contextlib.contextmanager
+def nvme_disk(route: Route) -> Iterator[Disk]:
+    """Set up both ends."""
+    with nvme_target(route), nvme_host(route) as disk:
+        yield disk

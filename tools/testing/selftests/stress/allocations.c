@@ -3,6 +3,8 @@
  * Fails the first allocation of a verb, then the second, and so on until the verb needs no more,
  * for each verb of a script. Every attempt is a new process, which runs the script up to that verb.
  *
+ * Only one allocation in ROUNDS is failed, and the seed says which.
+ *
  * The verb may fail or succeed. Then the rest of the script must work, with the verb called again
  * if it failed. The kernel counts copies to and from userspace as allocations, so those fail too.
  */
@@ -161,12 +163,14 @@ int main(int argc, char **argv)
 
 	start(argc, argv);
 	find_device(CLIENT);
-	for (nth = 1; !counts[SCRIPT_OVER]; nth++) {
-		enum outcome result = attempt();
+	for (;; chosen_verb++) {
+		enum outcome result;
 
-		counts[result]++;
-		if (result == NOTHING_FAILED)
-			chosen_verb++, nth = 0;
+		nth = 1 + below(rounds);
+		for (; (result = attempt()) == REFUSED || result == SURVIVED; nth += rounds)
+			counts[result]++;
+		if (result == SCRIPT_OVER)
+			break;
 	}
 	printf("verbs=%d refused=%ld survived=%ld\n", chosen_verb, counts[REFUSED], counts[SURVIVED]);
 	return 0;

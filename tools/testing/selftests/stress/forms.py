@@ -16,7 +16,6 @@ DAY = 24 * 3600
 SHORT = [pytest.mark.timeout(600)]
 LONG = [pytest.mark.long, pytest.mark.timeout(DAY)]
 short_only = pytest.mark.parametrize("length", [pytest.param("short", marks=SHORT)])
-long_only = pytest.mark.parametrize("length", [pytest.param("long", marks=LONG)])
 needs_debug_kernel = pytest.mark.skipif(not DEBUG_KERNEL, reason="needs scripts/vm --debug")
 
 
@@ -30,9 +29,10 @@ class Form:
     #: What the test has measured, for the summary.
     figures: dict[str, int]
 
-    def size(self, short: int, long: int) -> int:
-        """Return how much to do. The debug kernel does less in the same time."""
-        return max(short, int(long * self.effort / SLOWDOWN)) if self.long else short
+    def size(self, short: int, long: int, scaled: bool = True) -> int:
+        """Return how much to do. If `scaled`, the debug kernel does less in the same time."""
+        factor = self.effort / (SLOWDOWN if scaled else 1)
+        return max(short, int(long * factor)) if self.long else short
 
     def limit(self, seconds: float) -> float:
         """Return a time limit in ms. The short forms have none, since the host may be busy."""

@@ -150,14 +150,18 @@ static inline struct ibv_device *find_device(int side)
 	return *device;
 }
 
+static inline struct host host_in(struct ibv_context *context, int side)
+{
+	struct host host = { .context = context, .gid_index = atoi(arguments[4 + 2 * side]) };
+
+	host.pd = must(ibv_alloc_pd(context));
+	must(!ibv_query_gid(context, 1, host.gid_index, &host.gid));
+	return host;
+}
+
 static inline struct host open_host(int side)
 {
-	struct host host = { .gid_index = atoi(arguments[4 + 2 * side]) };
-
-	host.context = must(ibv_open_device(find_device(side)));
-	host.pd = must(ibv_alloc_pd(host.context));
-	must(!ibv_query_gid(host.context, 1, host.gid_index, &host.gid));
-	return host;
+	return host_in(must(ibv_open_device(find_device(side))), side);
 }
 
 static inline struct ibv_cq *make_cq(struct host *host, int depth)
@@ -187,13 +191,19 @@ static inline void check_guards(struct ibv_mr *mr)
 	must(!shows_secret(mr->addr, mr->length));
 }
 
-static inline struct ibv_qp *make_qp(struct host *host, enum ibv_qp_type type, struct ibv_cq *cq,
-				     struct ibv_srq *srq, int depth, int sges)
+static inline struct ibv_qp_init_attr qp_shape(enum ibv_qp_type type, struct ibv_cq *cq,
+					       struct ibv_srq *srq, int depth, int sges)
 {
-	struct ibv_qp_init_attr attr = {
+	return (struct ibv_qp_init_attr) {
 		.qp_type = type, .send_cq = cq, .recv_cq = cq, .srq = srq, .sq_sig_all = 1,
 		.cap = { depth, depth, sges, sges, 0 },
 	};
+}
+
+static inline struct ibv_qp *make_qp(struct host *host, enum ibv_qp_type type, struct ibv_cq *cq,
+				     struct ibv_srq *srq, int depth, int sges)
+{
+	struct ibv_qp_init_attr attr = qp_shape(type, cq, srq, depth, sges);
 
 	return must(ibv_create_qp(host->pd, &attr));
 }

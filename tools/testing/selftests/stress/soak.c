@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Words: the code of the ACK timeout
+ * Words: the code of the ACK timeout, and the file of the server's network namespace
  *
- * Threads make ROUNDS connections in all, run batches of mixed requests over each, and destroy it.
- * Every byte and every completion is checked.
+ * Threads make ROUNDS connections in all, run batches of mixed requests over each, and end it.
+ * Every byte and every completion is checked. rdma_cm makes every other connection. The rest are
+ * made by hand, with PSNs that are about to wrap.
  */
 
-#include "rig.h"
+#include "cm.h"
 
 #define THREADS 4
 #define BATCH 8
@@ -28,7 +29,7 @@ struct connection {
 
 static struct host hosts[2];
 static uint8_t noise[4 * SLOT];
-static atomic_long connections, requests, bytes;
+static atomic_long next_round, connections, through_cm, requests, bytes;
 
 static bool takes_receive(struct request *request)
 {
@@ -97,49 +98,66 @@ static void verify(struct connection *link, struct request *request)
 	bytes += request->length;
 }
 
-static void use_connection(uint8_t *memory[2])
+static void exercise(struct connection *link)
 {
-	struct connection link = {};
 	struct request batch[BATCH];
+
+	for (int left = any_of(1, 2, 4, 16); left; left--) {
+		int count = 1 + below(BATCH);
+
+		for (int i = 0; i < count; i++)
+			issue(link, &batch[i], i);
+		for (int i = 0; i < count; i++)
+			verify(link, &batch[i]);
+	}
+}
+
+/* `cm` is NULL for a connection by hand. */
+static void use_connection(struct exchange *cm, uint8_t *memory[2])
+{
+	struct ibv_qp_init_attr attrs[2];
+	struct connection link = {};
 	struct ibv_wc wc;
 
 	for (int side = CLIENT; side <= SERVER; side++) {
 		struct host *host = &hosts[side];
 
 		link.mrs[side] = must(ibv_reg_mr(host->pd, memory[side], COUNTER + 8, FULL));
-		link.qps[side] = make_qp(host, IBV_QPT_RC, make_cq(host, 2 * BATCH), NULL, BATCH, 1);
+		attrs[side] = qp_shape(IBV_QPT_RC, make_cq(host, 2 * BATCH), NULL, BATCH, 1);
 	}
 	memset(memory[SERVER] + COUNTER, 0, 8);
-	join(hosts, link.qps, atoi(words[0]));
 
-	for (int left = any_of(1, 2, 4, 16); left; left--) {
-		int count = 1 + below(BATCH);
-
-		for (int i = 0; i < count; i++)
-			issue(&link, &batch[i], i);
-		for (int i = 0; i < count; i++)
-			verify(&link, &batch[i]);
+	if (cm) {
+		call(cm, attrs, atoi(words[0]), link.qps);
+		exercise(&link);
+		hang_up(cm, any_of(CLIENT, SERVER));
+		through_cm++;
+	} else {
+		for (int side = CLIENT; side <= SERVER; side++)
+			link.qps[side] = must(ibv_create_qp(hosts[side].pd, &attrs[side]));
+		join(hosts, link.qps, atoi(words[0]));
+		exercise(&link);
+		for (int side = CLIENT; side <= SERVER; side++)
+			succeed(ibv_destroy_qp(link.qps[side]));
 	}
 
 	for (int side = CLIENT; side <= SERVER; side++) {
-		struct ibv_cq *cq = link.qps[side]->send_cq;
-
-		succeed(ibv_destroy_qp(link.qps[side]));
-		must(!ibv_poll_cq(cq, 1, &wc));
-		succeed(ibv_destroy_cq(cq));
+		must(!ibv_poll_cq(attrs[side].send_cq, 1, &wc));
+		succeed(ibv_destroy_cq(attrs[side].send_cq));
 		succeed(ibv_dereg_mr(link.mrs[side]));
 	}
 	must(!memcmp(memory[SERVER] + COUNTER, &link.count, 8));
 	connections++;
 }
 
-static void *churn(void *number)
+static void *churn(void *unused)
 {
 	uint8_t *memory[2] = { map(COUNTER + 8, MAP_PRIVATE), map(COUNTER + 8, MAP_PRIVATE) };
+	struct exchange cm = open_exchange(hosts, words[1]);
 
-	for (long round = (long)number; round < rounds; round += THREADS) {
+	for (long round; (round = next_round++) < rounds;) {
 		choose_stream(round);
-		use_connection(memory);
+		use_connection(round % 2 ? &cm : NULL, memory);
 	}
 	return NULL;
 }
@@ -149,15 +167,16 @@ int main(int argc, char **argv)
 	pthread_t threads[THREADS];
 
 	start(argc, argv);
-	must(argc == 8);
+	must(argc == 9);
 	for (size_t i = 0; i < sizeof(noise); i++)
 		noise[i] = roll();
-	hosts[CLIENT] = open_host(CLIENT);
-	hosts[SERVER] = open_host(SERVER);
-	for (long i = 0; i < THREADS; i++)
-		threads[i] = spawn(churn, (void *)i);
+	hosts[CLIENT] = open_cm_host(CLIENT);
+	hosts[SERVER] = open_cm_host(SERVER);
+	for (int i = 0; i < THREADS; i++)
+		threads[i] = spawn(churn, NULL);
 	for (int i = 0; i < THREADS; i++)
 		pthread_join(threads[i], NULL);
-	printf("connections=%ld requests=%ld bytes=%ld\n", connections, requests, bytes);
+	printf("connections=%ld through_cm=%ld requests=%ld bytes=%ld\n", connections, through_cm,
+	       requests, bytes);
 	return 0;
 }

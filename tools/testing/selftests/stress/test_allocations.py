@@ -9,13 +9,13 @@ import struct
 from pathlib import Path
 
 import pytest
-from stress.forms import long_only, needs_debug_kernel
+from stress.forms import needs_debug_kernel
 from support.command import rdma, run
 from support.lab import Route, load
 from support.tools import pingpong
 from support.wait import wait_until
 
-pytestmark = [long_only, needs_debug_kernel]
+pytestmark = needs_debug_kernel
 
 NETLINK_RDMA, NEWLINK = 20, 5 << 10 | 3
 REQUEST_WITH_ACK = 5
@@ -36,7 +36,7 @@ def any_allocation_may_fail():
 @pytest.mark.parametrize("path", ["same-host", "loopback"])
 def test_every_verb(form, route):
     before = rdma("resource", "show", route.client.name)
-    got = form.run("allocations", route, 0)
+    got = form.run("allocations", route, 1 if form.long else 4)
     assert got["refused"] > got["verbs"] > 25
     wait_until(lambda: rdma("resource", "show", route.client.name) == before, "the objects to go")
 
@@ -69,8 +69,9 @@ def test_link_creation(form, alone, lab):
     exists = Path("/sys/class/infiniband/frail").exists
     load("roxe")
     # The driver's own allocations come first. Most of the rest make sysfs files for 256 GIDs.
-    stride = max(1, round(8 / form.effort))
-    for tried, nth in enumerate(itertools.chain(range(1, 150), itertools.count(150, stride)), 1):
+    early, late = (1, max(1, round(8 / form.effort))) if form.long else (6, 400)
+    places = itertools.chain(range(1 + form.seed % early, 150, early), itertools.count(150, late))
+    for tried, nth in enumerate(places, 1):
         error, spent = add_link("frail", netdev, nth)
         if exists():
             # Only the answer may be lost once the link is there.
@@ -84,6 +85,6 @@ def test_link_creation(form, alone, lab):
         assert ":12B7 " not in Path("/proc/net/udp").read_text(), nth
         if not spent:
             break
-    assert refused > 50
+    assert refused > 50 / early
     device = lab.link(netdev)
     pingpong(Route(device, device), "rc", "-c", "-n", 3)

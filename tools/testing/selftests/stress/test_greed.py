@@ -5,11 +5,9 @@ import errno
 from pathlib import Path
 
 import pytest
-from apps.nvme import nvme_disk
-from apps.traffic import wire_in_one_namespace
-from stress.forms import LONG, SHORT, long_only, short_only
+from stress.forms import LONG, SHORT, short_only
 from support import native
-from support.command import Process, run
+from support.command import Process
 from support.device import gid_of
 from support.memory import table
 
@@ -100,25 +98,3 @@ def test_queues_meet_the_memory_cgroup(form, device, kernel_log, kind):
     assert kernel_log.lines("global_oom") == []
     assert len(kernel_log.trouble()) == len(kernel_log.lines("invoked oom-killer"))
     kernel_log.forget()
-
-
-@long_only
-def test_nvme_makes_progress_when_memory_is_short(form, lab, path, tmp_path):
-    """Writes through the page cache, so that freeing memory needs the device."""
-    route = wire_in_one_namespace(lab) if path == "wire" else lab.same_host()
-    with nvme_disk(route) as disk:
-        run("dd", "if=/dev/zero", f"of={disk.path}", "bs=1M", "count=64", "conv=fsync", timeout=600)
-        ballast = (table("/proc/meminfo")["MemAvailable"] << 10) - 64 * MIB
-        run("mount", "-t", "tmpfs", "-o", f"size={ballast}", "ballast", tmp_path)
-        try:
-            run("fallocate", "-l", ballast, tmp_path / "ballast", timeout=600)
-            before = table("/proc/vmstat")
-            job = ["--name=short", f"--filename={disk.path}", "--rw=randwrite", "--bs=64k"]
-            job += ["--verify=crc32c", "--verify_fatal=1", "--verify_state_save=0", "--thread"]
-            output = run("fio", *job, f"--loops={form.size(1, 8)}", timeout=3600)
-            after = table("/proc/vmstat")
-        finally:
-            run("umount", tmp_path)
-    reclaimed = sum(after[name] - before[name] for name in ("pgsteal_kswapd", "pgsteal_direct"))
-    form.figures.update(reclaimed_pages=reclaimed)
-    assert "err= 0" in output and reclaimed > 0 and after["oom_kill"] == before["oom_kill"]

@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 
 from support.memory import kernel_memory
-from support.wait import SLOWDOWN, wait_until
+from support.wait import wait_until
 from wire.traffic import qdisc
 
 BAD_LINK = "netem loss 0.5% duplicate 0.5% delay 1ms reorder 2% limit 10000"
@@ -16,17 +16,17 @@ def test_soak(form, lab):
     route, totals = lab.wire(), collections.Counter()
     deltas = route.deltas()
     # Eight timeouts in a row end a connection, so they must outlast any stall of the host.
-    timeout = 18
+    words = [18, f"/run/netns/{route.server.netns}"]
 
     def stretch():
         fresh = replace(form, seed=form.seed + totals["connections"])
-        totals.update(fresh.run("soak", route, 250 if form.long else 4, timeout))
+        totals.update(fresh.run("soak", route, 250 if form.long else 4, *words))
 
     with qdisc(route.client.netdev, BAD_LINK), qdisc(route.server.netdev, BAD_LINK):
-        end = time.monotonic() + form.size(0, 3600 * SLOWDOWN)
+        end = time.monotonic() + form.size(0, 3600, scaled=False)
         stretch()
         level = kernel_memory()
-        while totals["connections"] < form.size(12, 5000) or time.monotonic() < end:
+        while totals["connections"] < form.size(12, 5000, scaled=False) or time.monotonic() < end:
             stretch()
     wait_until(lambda: kernel_memory() < level + (2 << 20), "the kernel's memory to be level")
     moved = deltas.moved()

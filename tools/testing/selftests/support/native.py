@@ -57,5 +57,5 @@ def program(source: str) -> Path:
     built = Path(tempfile.mkdtemp(), Path(source).stem)
     built.parent.chmod(0o755)
     words = ["gcc", "-Wall", "-Werror", "-o", built, Path(__file__).parents[1] / source]
-    run(*words, "-libverbs", timeout=300)
+    run(*words, "-Wl,--as-needed", "-libverbs", "-lrdmacm", timeout=300)
     return built
