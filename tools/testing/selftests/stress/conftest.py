@@ -24,6 +24,8 @@ def form(request, length):
     request.node.user_properties.append(("figures", figures))
     with Cgroup() as cgroup:
         yield Form(length == "long", seed, effort, cgroup, figures)
+        if cgroup.kernel_objects() >= SLACK:
+            cgroup.refund()
         wait_until(lambda: cgroup.kernel_objects() < SLACK, "the programs' memory to come back")
 
 

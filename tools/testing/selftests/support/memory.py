@@ -2,15 +2,19 @@
 """Where the kernel's memory goes: cgroups, its own totals, and kmemleak."""
 
 import itertools
+import re
 import time
 from pathlib import Path
 from typing import Self
 
-from support.command import Word
+from support.command import Word, run
 
 _ROOT = Path("/sys/fs/cgroup")
 _serial = itertools.count(1)
 KMEMLEAK = Path("/sys/kernel/debug/kmemleak")
+#: A radix_tree_insert() that fails halfway leaves empty nodes, which uverbs_destroy_api() never
+#: frees. Any driver's registration can meet that.
+_LEAK_OF_IB_UVERBS = re.compile(r"radix_tree_insert\S+\s+uapi_merge_def")
 
 
 def table(file: Path | str) -> dict[str, int]:
@@ -42,6 +46,15 @@ class Cgroup:
         """Return the words that run the command after them in this cgroup."""
         return ["sh", "-c", 'echo $$ >"$0" && exec "$@"', self.path / "cgroup.procs"]
 
+    def refund(self) -> None:
+        """Drop the charge for bytes that the cgroup has paid for in advance and does not use.
+
+        The kernel settles those at the first allocation after the per-CPU stocks are drained.
+        """
+        for limit in (0, "max"):
+            self.set("memory.high", limit)
+        run(*self.entering(), "true")
+
     def kernel_objects(self) -> int:
         """Return the bytes of rings and of other kernel objects that are charged to it."""
         stat = table(self.path / "memory.stat")
@@ -63,4 +76,5 @@ def leaks() -> str:
         KMEMLEAK.write_text("scan")
     report = KMEMLEAK.read_text()
     KMEMLEAK.write_text("clear")
-    return report
+    objects = re.split("(?=unreferenced object)", report)
+    return "".join(text for text in objects if not _LEAK_OF_IB_UVERBS.search(text))
