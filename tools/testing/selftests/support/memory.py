@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from support.command import Word, run
+from support.wait import DEBUG_KERNEL
 
 _ROOT = Path("/sys/fs/cgroup")
 _serial = itertools.count(1)
@@ -63,7 +64,12 @@ class Cgroup:
 
 def kernel_memory() -> int:
     """Return the bytes that the kernel holds and cannot reclaim."""
-    Path("/proc/sys/vm/drop_caches").write_text("2")
+    for setting in ("4", "2"):  # the first keeps the second out of the log
+        Path("/proc/sys/vm/drop_caches").write_text(setting)
+    if DEBUG_KERNEL:
+        # KASAN holds freed objects in quarantine until their cache is shrunk.
+        for cache in {path.resolve() for path in Path("/sys/kernel/slab").iterdir()}:
+            (cache / "shrink").write_text("1")
     info = table("/proc/meminfo")
     return (info["SUnreclaim"] + info["VmallocUsed"] + info["Percpu"]) << 10
 
