@@ -7,14 +7,12 @@ import socket
 import struct
 from dataclasses import replace
 
-import pytest
 from support.command import Process, rdma, run, run_pair
 from support.device import Netdev
 from support.lab import Route, inside
 from support.names import GRH, Status, Type
 from support.requests import fetch_add, pattern, read, send, write
 from support.verbs import Host, Qp, join
-from support.wait import DEBUG_KERNEL
 
 #: An EtherType for experiments, which no part of the kernel acts on.
 UNUSED_TYPE = 0x88B5
@@ -28,8 +26,6 @@ def ip_batch(netns, *lines):
 
 def keep_order(netdev):
     """Receive on one CPU. Otherwise veth reorders packets that different CPUs send."""
-    if DEBUG_KERNEL:
-        pytest.skip("the debug kernel has no RPS")
     run("tee", f"/sys/class/net/{netdev.name}/queues/rx-0/rps_cpus", stdin="1", netns=netdev.netns)
 
 
