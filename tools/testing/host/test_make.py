@@ -87,3 +87,14 @@ def test_help_lists_every_target():
     listed = subprocess.check_output(["make", "help"], cwd=CHECKOUT, text=True)
     targets = re.findall(r"^([a-z-]+):", (CHECKOUT / "Makefile").read_text(), re.MULTILINE)
     assert re.findall(r"^make (\S+)", listed, re.MULTILINE) == targets
+
+
+def test_distclean_removes_all_that_the_scripts_keep_and_nothing_else(tmp_path):
+    scripts = "".join(file.read_text() for file in CHECKOUT.glob("scripts/**/*") if file.is_file())
+    kept = set(re.findall(r"\$(?:root_)?cache/([a-z]+)", scripts))
+    assert "kernel" in kept
+    # Removing the root needs subordinate ids, which a user does not have in here.
+    for name in kept - {"root"} | {"unrelated"}:
+        (tmp_path / name).mkdir()
+    subprocess.run(["make", "distclean", f"ROXE_CACHE={tmp_path}"], cwd=CHECKOUT, check=True)
+    assert os.listdir(tmp_path) == ["unrelated"]
