@@ -4,12 +4,14 @@
 
 mod device;
 mod frame;
+mod namespace;
 mod port;
 mod registry;
 mod route;
 mod skb;
 mod sockets;
 
+pub(crate) use self::namespace::ExitHook;
 pub use self::{
     device::{
         NetDevice,

@@ -22,6 +22,15 @@ bool roxe_ib_device_try_get(struct ib_device *device)
 	return ib_device_try_get(device);
 }
 
+/* An unregistration holds the lock, and has no users left by the time it removes sysfs entries. */
+void roxe_ib_device_outwait_removal(struct ib_device *device)
+{
+	if (refcount_read(&device->refcount))
+		return;
+	mutex_lock(&device->unregistration_lock);
+	mutex_unlock(&device->unregistration_lock);
+}
+
 void roxe_ib_device_prepare(struct ib_device *device)
 {
 	ib_mark_name_assigned_by_user(device);

@@ -31,7 +31,8 @@ use kernel::{
 /// Every device that may still run the module's code.
 #[pin_data]
 pub(super) struct Links {
-    /// Held while a device is being registered, so that its removal cannot come first.
+    /// Held while a device is being registered, so that its removal cannot come first. A device
+    /// stays in it until it is unregistered.
     #[pin]
     pub(super) list: Mutex<KVec<Arc<Link>>>,
     queue: Arc<WorkQueue>,
@@ -50,12 +51,24 @@ impl Links {
     /// Removes every device, and waits until none runs the module's code.
     pub(super) fn shut_down(&self) {
         loop {
-            let Some(link) = self.list.lock().pop() else {
+            let Some(link) = self.list.lock().last().cloned() else {
                 break;
             };
             link.unregister();
         }
         self.queue.shut_down();
+    }
+
+    /// Keeps a dying namespace, which ib_core has left already, until no removal uses it.
+    ///
+    /// ib_core shows each device in the sysfs of each namespace. Unregistration takes such a copy
+    /// off its list before deleting it, so a namespace that exits in between does not wait, and
+    /// the copy's last uevent goes to a freed socket.
+    pub(super) fn outwait_removals(&self) {
+        for link in self.list.lock().iter() {
+            // SAFETY: The link holds a reference to the device.
+            unsafe { bindings::roxe_ib_device_outwait_removal(link.raw) };
+        }
     }
 }
 
@@ -108,14 +121,16 @@ impl Link {
         self.links.queue.enqueue(self.clone());
     }
 
-    /// Returns only once the device is unregistered, whoever did it, and the driver's callbacks
-    /// have returned.
+    /// Returns only once the device is unregistered, whoever did it, the driver's callbacks have
+    /// returned, and it is off the list.
     fn unregister(&self) {
         // SAFETY: We hold a reference to the device. Unregistering it twice does nothing.
         unsafe { bindings::ib_unregister_device(self.raw) };
         // Objects leave their tables a grace period late. Outlast them, so that the device is not
         // released in softirq context.
         rcu::rcu_barrier();
+        let mut list = self.links.list.lock();
+        list.retain(|link| !ptr::eq(&**link, self));
     }
 
     /// Runs `call` if the device is registered, and keeps it so meanwhile.
@@ -167,8 +182,6 @@ impl WorkItem for Link {
     fn run(this: Arc<Self>) {
         drop(this.links.list.lock());
         this.unregister();
-        let mut list = this.links.list.lock();
-        list.retain(|link| !Arc::ptr_eq(link, &this));
     }
 }
 

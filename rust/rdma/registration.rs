@@ -17,7 +17,10 @@ use super::{
 };
 use crate::{
     bindings,
-    net::NetDevice, //
+    net::{
+        ExitHook,
+        NetDevice, //
+    },
 };
 use core::ptr;
 use kernel::{
@@ -35,7 +38,7 @@ use kernel::{
     types::Opaque,
 };
 
-/// The [`State`] of the one registration, since `newlink` is given no context.
+/// The [`State`] of the one registration, since its callbacks are given no context.
 static CURRENT: Atomic<*mut c_void> = Atomic::new(ptr::null_mut());
 
 struct State<D: Device> {
@@ -50,10 +53,11 @@ struct State<D: Device> {
 /// [`CURRENT`] points at `state`, and each of `types` is registered.
 pub struct Registration<D: Device> {
     types: KVec<Pin<KBox<Opaque<bindings::rdma_link_ops>>>>,
+    exit_hook: Option<ExitHook>,
     state: Arc<State<D>>,
 }
 
-// SAFETY: Link types may be unregistered from any task.
+// SAFETY: Link types and the hook may be unregistered from any task.
 unsafe impl<D: Device> Send for Registration<D> {}
 
 // SAFETY: There is no shared access.
@@ -68,8 +72,23 @@ impl<D: Device> Registration<D> {
         CURRENT
             .cmpxchg(ptr::null_mut(), current, Full)
             .map_err(|_| EBUSY)?;
-        let types = KVec::new();
-        Ok(Self { types, state })
+        let mut this = Self {
+            types: KVec::new(),
+            exit_hook: None,
+            state,
+        };
+        // SAFETY: `CURRENT` is our state, and stays so until the hook has been dropped.
+        this.exit_hook = Some(unsafe { ExitHook::new(Self::namespaces_exit) }?);
+        Ok(this)
+    }
+
+    /// # Safety
+    ///
+    /// [`CURRENT`] points at a `State<D>` throughout.
+    unsafe extern "C" fn namespaces_exit(_: *mut bindings::list_head) {
+        // SAFETY: By the safety requirements.
+        let state = unsafe { &*CURRENT.load(Acquire).cast::<State<D>>() };
+        state.links.outwait_removals();
     }
 
     /// Serves `rdma link add ... type NAME`.
@@ -162,7 +181,8 @@ impl<D: Device> Drop for Registration<D> {
             // SAFETY: The type is registered.
             unsafe { bindings::rdma_link_unregister(ops.get()) };
         }
-        CURRENT.store(ptr::null_mut(), Release);
         self.state.links.shut_down();
+        self.exit_hook = None;
+        CURRENT.store(ptr::null_mut(), Release);
     }
 }
