@@ -22,6 +22,18 @@ struct net *roxe_dev_net(const struct net_device *dev)
 	return dev_net(dev);
 }
 
+/* Returns NULL if the namespace is dying. */
+struct net *roxe_dev_get_net(const struct net_device *dev)
+{
+	guard(rcu)();
+	return maybe_get_net(dev_net_rcu(dev));
+}
+
+void roxe_put_net(struct net *net)
+{
+	put_net(net);
+}
+
 /* What the driver follows of a netdev. */
 struct roxe_netdev_info {
 	u32 ifindex;

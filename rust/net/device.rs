@@ -87,6 +87,21 @@ impl NetDevice {
         unsafe { bindings::roxe_dev_net(self.as_raw()) }
     }
 
+    /// Runs `call` with the namespace, which stays live even if the netdev leaves it meanwhile.
+    ///
+    /// Fails with `ENODEV` if the namespace is dying.
+    pub(crate) fn with_net(&self, call: impl FnOnce(*mut bindings::net) -> Result) -> Result {
+        // SAFETY: The netdev is valid.
+        let net = unsafe { bindings::roxe_dev_get_net(self.as_raw()) };
+        if net.is_null() {
+            return Err(ENODEV);
+        }
+        let result = call(net);
+        // SAFETY: This gives up the reference taken above.
+        unsafe { bindings::roxe_put_net(net) };
+        result
+    }
+
     /// Returns the state of the netdev.
     pub fn info(&self) -> NetDeviceInfo {
         // SAFETY: The netdev is valid.

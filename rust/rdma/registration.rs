@@ -126,18 +126,22 @@ impl<D: Device> Registration<D> {
             )
         };
         let size = Object::<bindings::ib_device, Attached<D>>::SIZE;
-        // SAFETY: The size covers an `ib_device`, and the caller keeps the namespace alive.
-        let raw = unsafe { bindings::_ib_alloc_device(size, netdev.net()) };
-        if raw.is_null() {
-            return ENOMEM.to_errno();
-        }
-        // SAFETY: The device is new and ours, with room for the driver's data.
-        let result = unsafe { Self::register(state, raw, name, netdev) };
-        if result.is_err() {
-            // SAFETY: The device is not registered, so it is still ours.
-            unsafe { bindings::ib_dealloc_device(raw) };
-        }
-        status(result)
+        // The core holds no lock or reference that keeps the netdev in the caller's namespace.
+        status(netdev.with_net(|net| {
+            // SAFETY: The size covers an `ib_device`. The namespace is live until the device is
+            // registered, and from then on the core moves the device out before it goes.
+            let raw = unsafe { bindings::_ib_alloc_device(size, net) };
+            if raw.is_null() {
+                return Err(ENOMEM);
+            }
+            // SAFETY: The device is new and ours, with room for the driver's data.
+            let result = unsafe { Self::register(state, raw, name, netdev) };
+            if result.is_err() {
+                // SAFETY: The device is not registered, so it is still ours.
+                unsafe { bindings::ib_dealloc_device(raw) };
+            }
+            result
+        }))
     }
 
     /// # Safety
