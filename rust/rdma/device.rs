@@ -6,6 +6,9 @@
 //! it as the member of `ib_device_ops` that it is named after, on a device that [`attach`] set up
 //! for `D`. The arguments are then valid for the call, and each object is an [`Object`] that was
 //! created by our callback and is not destroyed meanwhile. The comments call this the contract.
+//!
+//! The device itself is an exception. Its copy in the sysfs of a dying namespace can outlast
+//! `dealloc_driver`, and calls `query_port` and `get_netdev`.
 
 use super::{
     ah,
@@ -29,7 +32,8 @@ use super::{
 };
 use crate::{
     bindings,
-    net::NetDevice, //
+    net::NetDevice,
+    sync::RcuCell, //
 };
 use core::{
     net::Ipv6Addr,
@@ -40,6 +44,7 @@ use kernel::{
     prelude::*,
     sync::{
         aref::ARef,
+        rcu,
         Arc, //
     },
 };
@@ -139,24 +144,36 @@ pub(super) struct Attached<D: Device> {
     pub(super) driver: Arc<D::Driver>,
 }
 
-type DeviceObject<D> = Object<bindings::ib_device, Attached<D>>;
+/// `dealloc_driver` empties the cell, which then needs no drop and lasts as long as the memory.
+pub(super) type DeviceObject<D> = Object<bindings::ib_device, RcuCell<Attached<D>>>;
 
 /// Returns the driver's data.
 ///
 /// # Safety
 ///
-/// [`attach`] set up `raw` for `D`, and the core does not call `dealloc_driver` during `'a`.
+/// [`attach`] set up `raw` for `D`, and the core does not call `dealloc_driver` before `'a` ends.
 pub(super) unsafe fn data<'a, D: Device>(raw: *mut bindings::ib_device) -> &'a Arc<D> {
-    // SAFETY: By the safety requirements.
-    &unsafe { DeviceObject::<D>::get(raw) }.data
+    // SAFETY: By the safety requirements the cell is full, and stays so.
+    &unsafe { &*DeviceObject::<D>::get(raw).as_ptr() }.data
+}
+
+/// Returns the driver's data, unless the device has been removed.
+///
+/// # Safety
+///
+/// `raw` is a valid device that [`attach`] set up for `D`.
+unsafe fn data_if_any<D: Device>(raw: *mut bindings::ib_device) -> Option<Arc<D>> {
+    // SAFETY: By the safety requirements. The cell is never taken.
+    let cell = unsafe { DeviceObject::<D>::get(raw) };
+    Some(cell.get(&rcu::read_lock())?.data.clone())
 }
 
 /// Gives a device the driver's data, its identity and its callbacks.
 ///
 /// # Safety
 ///
-/// `raw` is a new `Object<ib_device, Attached<D>>` that no one else has.
-pub(super) unsafe fn attach<D: Device>(raw: *mut bindings::ib_device, attached: Attached<D>) {
+/// `raw` is a new [`DeviceObject<D>`] that no one else has.
+pub(super) unsafe fn attach<D: Device>(raw: *mut bindings::ib_device, attached: Arc<Attached<D>>) {
     let mut ops = bindings::ib_device_ops {
         owner: D::Module::THIS_MODULE.as_ptr().cast(),
         driver_id: D::DRIVER_ID,
@@ -193,7 +210,7 @@ pub(super) unsafe fn attach<D: Device>(raw: *mut bindings::ib_device, attached: 
             | 1 << bindings::IB_USER_VERBS_CMD_REQ_NOTIFY_CQ;
         copy_text(&mut (*raw).node_desc, D::DESCRIPTION);
         bindings::roxe_ib_device_prepare(raw);
-        DeviceObject::data_ptr(raw).write(attached);
+        DeviceObject::data_ptr(raw).write(RcuCell::new(Some(attached)));
         bindings::ib_set_device_ops(raw, &ops);
     }
 }
@@ -207,12 +224,13 @@ pub(super) fn copy_text(field: &mut [c_char], text: &CStr) {
 
 /// # Safety
 ///
-/// The contract. The core calls it once, when no other callback can run any more.
+/// The contract. The core calls it when no callback that uses [`data`] can run any more.
 unsafe extern "C" fn dealloc_driver<D: Device>(raw: *mut bindings::ib_device) {
     // SAFETY: By the contract.
-    let Attached { data, link, driver } = unsafe { DeviceObject::<D>::take(raw) };
-    D::destroy(&driver, &data);
-    link.remove();
+    if let Some(attached) = unsafe { DeviceObject::<D>::get(raw) }.replace(None) {
+        D::destroy(&attached.driver, &attached.data);
+        attached.link.remove();
+    }
 }
 
 /// # Safety
@@ -237,7 +255,10 @@ unsafe extern "C" fn query_port<D: Device>(
     out: *mut PortAttributes,
 ) -> c_int {
     // SAFETY: By the contract.
-    let mut attributes = unsafe { data::<D>(raw) }.port_attributes();
+    let Some(device) = (unsafe { data_if_any::<D>(raw) }) else {
+        return ENODEV.to_errno();
+    };
+    let mut attributes = device.port_attributes();
     attributes.gid_tbl_len = D::GID_TABLE_LEN.into();
     attributes.pkey_tbl_len = 1;
     attributes.set_ip_gids(1);
@@ -307,7 +328,7 @@ unsafe extern "C" fn get_netdev<D: Device>(
     _port: u32,
 ) -> *mut bindings::net_device {
     // SAFETY: By the contract.
-    let netdev = unsafe { data::<D>(raw) }.netdev();
+    let netdev = unsafe { data_if_any::<D>(raw) }.and_then(|device| device.netdev());
     netdev.map_or(ptr::null_mut(), |netdev| {
         ARef::into_raw(netdev).as_ptr().cast()
     })

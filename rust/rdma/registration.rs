@@ -5,13 +5,11 @@
 use super::{
     device::{
         self,
-        Attached, //
+        Attached,
+        DeviceObject, //
     },
     link::Links,
-    object::{
-        status,
-        Object, //
-    },
+    object::status,
     Device,
     Link, //
 };
@@ -33,7 +31,8 @@ use kernel::{
             Full,
             Release, //
         },
-        Arc, //
+        Arc,
+        UniqueArc, //
     },
     types::Opaque,
 };
@@ -125,7 +124,7 @@ impl<D: Device> Registration<D> {
                 NetDevice::from_raw(netdev),
             )
         };
-        let size = Object::<bindings::ib_device, Attached<D>>::SIZE;
+        let size = DeviceObject::<D>::SIZE;
         // The core holds no lock or reference that keeps the netdev in the caller's namespace.
         status(netdev.with_net(|net| {
             // SAFETY: The size covers an `ib_device`. The namespace is live until the device is
@@ -146,7 +145,7 @@ impl<D: Device> Registration<D> {
 
     /// # Safety
     ///
-    /// `raw` is a newly allocated `Object<ib_device, Attached<D>>`.
+    /// `raw` is a newly allocated [`DeviceObject<D>`].
     unsafe fn register(
         state: &State<D>,
         raw: *mut bindings::ib_device,
@@ -161,17 +160,18 @@ impl<D: Device> Registration<D> {
             device::copy_text(&mut (*raw).name, name);
             Link::new(raw, state.links.clone())?
         };
+        let attached = UniqueArc::new_uninit(GFP_KERNEL)?;
         let data = D::create(&state.driver, link.clone(), netdev)?;
         list.push_within_capacity(link.clone()).ok();
-        let attached = Attached {
+        let attached = attached.write(Attached {
             data: data.clone(),
             link: link.clone(),
             driver: state.driver.clone(),
-        };
+        });
 
         // SAFETY: As above. From here on, `dealloc_driver` destroys the driver's data.
         to_result(unsafe {
-            device::attach(raw, attached);
+            device::attach(raw, attached.into());
             bindings::ib_register_device(raw, name.as_char_ptr(), ptr::null_mut())
         })?;
         link.if_registered(|| D::registered(&state.driver, &data, name));

@@ -55,6 +55,11 @@ impl<T> RcuCell<T> {
         unsafe { self.value.load(Acquire).as_ref() }
     }
 
+    /// Returns null, or a pointer that is valid until the value is replaced.
+    pub(crate) fn as_ptr(&self) -> *const T {
+        self.value.load(Acquire)
+    }
+
     /// Stores `value`, and returns the old one once no reader has it. May sleep.
     pub fn replace(&self, value: Option<Arc<T>>) -> Option<Arc<T>> {
         let old = self.value.xchg(Self::into_raw(value), Full);
