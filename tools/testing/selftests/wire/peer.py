@@ -31,7 +31,7 @@ from wire.packets import (
     seal,
     source_port,
 )
-from wire.traffic import UNUSED_TYPE, keep_order, qdisc
+from wire.traffic import UNUSED_TYPE, keep_order, on_first_cpu, qdisc
 
 #: The first PSN in both directions, so that every test crosses the wrap.
 P = DEFAULTS["sq_psn"]
@@ -218,10 +218,10 @@ class Peer:
 
     @contextlib.contextmanager
     def burst(self):
-        """Hold back what the block sends, and then let it all arrive at once."""
+        """Hold back what the block sends, and then let it all arrive before a worker can run."""
         far, tap = self.cable.far, self.cable.tap
         filler = (self.cable.mac + tap.mac + UNUSED_TYPE.to_bytes(2)).ljust(1000)
-        with qdisc(far, "tbf rate 8kbit burst 1500 limit 10m"):
+        with on_first_cpu(), qdisc(far, "tbf rate 8kbit burst 1500 limit 10m"):
             for _ in range(30):
                 tap.socket.send(filler)
             yield

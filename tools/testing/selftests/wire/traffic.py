@@ -3,9 +3,11 @@
 
 import contextlib
 import itertools
+import os
 import socket
 import struct
 from dataclasses import replace
+from pathlib import Path
 
 from support.command import Process, rdma, run, run_pair
 from support.device import Netdev
@@ -37,6 +39,20 @@ def qdisc(netdev, words):
         yield
     finally:
         run("tc", "qdisc", "del", "dev", netdev.name, "root", netns=netdev.netns)
+
+
+@contextlib.contextmanager
+def on_first_cpu():
+    """Keep this thread and the kernel's workers on the CPU that `keep_order` receives on."""
+    workers = Path("/sys/devices/virtual/workqueue/cpumask")
+    theirs, ours = workers.read_text(), os.sched_getaffinity(0)
+    workers.write_text("1")
+    os.sched_setaffinity(0, {0})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, ours)
+        workers.write_text(theirs)
 
 
 def switched(lab):
