@@ -4,13 +4,13 @@
 import contextlib
 import mmap
 import os
-from pathlib import Path
 
 import pytest
 from support import native
 from support.names import FULL, Access
 from wire.packets import seal
 from wire.peer import P, batch_sender, writing
+from wire.traffic import on_first_cpu
 
 MAX_PARKED, MAX_PARKED_ON_DEVICE = 512, 8192
 BATCH_PACKETS = 64
@@ -19,12 +19,7 @@ BATCH_PACKETS = 64
 @contextlib.contextmanager
 def workers_starved():
     """Keep the kernel's unbound workers off the CPU, for as long as this thread does not sleep."""
-    cpumask = Path("/sys/devices/virtual/workqueue/cpumask")
-    with contextlib.ExitStack() as undo:
-        undo.callback(cpumask.write_text, cpumask.read_text())
-        cpumask.write_text("1")
-        undo.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
-        os.sched_setaffinity(0, {0})
+    with on_first_cpu(), contextlib.ExitStack() as undo:
         undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
         yield
