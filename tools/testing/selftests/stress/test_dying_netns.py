@@ -14,6 +14,9 @@ from support.lab import inside
 
 pytestmark = needs_debug_kernel
 
+#: The file of a copy that its deletion removes first.
+FIRST_TO_GO = "ports/1/gid_attrs/ndevs/0"
+
 
 @pytest.fixture
 def device(alone, lab):
@@ -35,13 +38,13 @@ def reference(lab, tmp_path):
 @pytest.fixture
 def copy(device, reference, tmp_path):
     """The device, as that namespace sees it."""
-    assert (tmp_path / "class/infiniband" / device.name).exists()
-    return tmp_path / "class/infiniband" / device.name
+    copy = tmp_path / "class/infiniband" / device.name
+    assert (copy / FIRST_TO_GO).exists()
+    return copy
 
 
 def wait_for_deletion_to_begin(copy):
-    first_to_go = copy / "ports/1/gid_attrs/ndevs/0"
-    while first_to_go.exists():  # a nap could outlast the deletion
+    while (copy / FIRST_TO_GO).exists():  # a nap could outlast the deletion
         pass
 
 
@@ -84,14 +87,15 @@ def test_the_namespace_outlasts_the_links_removal(device, reference, copy, kerne
 
 def test_a_copy_that_outlasts_the_link_gives_errors(device, reference, copy):
     workers = [Path("/proc", pid) for pid in run("pgrep", "kworker/u").split()]
-    with busy_cpus() as starve, in_time():
+    with busy_cpus() as starve:
         reference.close()
         wait_for_deletion_to_begin(copy)
         for worker in workers:
-            if "+netns" in (worker / "comm").read_text():
-                starve(int(worker.name))
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # idle ones exit
+                if "+netns" in (worker / "comm").read_text():
+                    starve(int(worker.name))
         run("rdma", "link", "del", device.name)
         for name in ("ports/1/state", "parent"):
-            with open(copy / name) as file, pytest.raises(OSError) as refusal:
+            with in_time(), open(copy / name) as file, pytest.raises(OSError) as refusal:
                 file.read()
             assert refusal.value.errno == errno.ENODEV
