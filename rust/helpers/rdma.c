@@ -37,6 +37,30 @@ void roxe_ib_device_prepare(struct ib_device *device)
 	device->num_comp_vectors = num_possible_cpus();
 }
 
+/*
+ * Frees a device that failed to register. If its port's cache was what failed, the core empties
+ * the GID table, but goes on filling it until ib_dealloc_device(). Each GID holds its netdev.
+ */
+void roxe_ib_device_discard(struct ib_device *device)
+{
+	get_device(&device->dev);
+	ib_dealloc_device(device);
+
+	if (device->port_data && device->port_data[1].cache.gid) {
+		for (int i = 0; i < device->port_data[1].immutable.gid_tbl_len; i++) {
+			const struct ib_gid_attr *gid = rdma_get_gid_attr(device, 1, i);
+			struct net_device *netdev;
+
+			if (IS_ERR(gid))
+				continue;
+			netdev = rcu_access_pointer(gid->ndev);
+			rdma_put_gid_attr(gid);
+			roce_del_all_netdev_gids(device, 1, netdev);
+		}
+	}
+	put_device(&device->dev);
+}
+
 /* The core does not say whether it took the type, and unregistering one that it refused oopses. */
 bool roxe_link_register(struct rdma_link_ops *ops)
 {

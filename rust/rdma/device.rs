@@ -7,8 +7,9 @@
 //! for `D`. The arguments are then valid for the call, and each object is an [`Object`] that was
 //! created by our callback and is not destroyed meanwhile. The comments call this the contract.
 //!
-//! The device itself is an exception. Its copy in the sysfs of a dying namespace can outlast
-//! `dealloc_driver`, and calls `query_port` and `get_netdev`.
+//! The device itself is an exception, for four callbacks can come after `dealloc_driver`. Its copy
+//! in the sysfs of a dying namespace calls `query_port` and `get_netdev`. After a registration
+//! that failed, the core's GID worker calls `get_netdev`, `add_gid` and `del_gid`.
 
 use super::{
     ah,
@@ -353,9 +354,9 @@ unsafe extern "C" fn add_gid<D: Device>(
             netdev: NetDevice::from_raw((*entry).ndev),
             vlan: Some(vlan).filter(|vlan| *vlan != NO_VLAN),
         };
-        (data::<D>((*entry).device), gid)
+        (data_if_any::<D>((*entry).device), gid)
     };
-    status(device.add_gid(entry))
+    device.map_or(ENODEV.to_errno(), |device| status(device.add_gid(entry)))
 }
 
 /// # Safety
@@ -366,7 +367,10 @@ unsafe extern "C" fn del_gid<D: Device>(
     _: *mut *mut c_void,
 ) -> c_int {
     // SAFETY: By the contract.
-    unsafe { data::<D>((*entry).device).remove_gid((*entry).index) };
+    let (device, index) = unsafe { (data_if_any::<D>((*entry).device), (*entry).index) };
+    if let Some(device) = device {
+        device.remove_gid(index);
+    }
     0
 }
 

@@ -137,7 +137,7 @@ impl<D: Device> Registration<D> {
             let result = unsafe { Self::register(state, raw, name, netdev) };
             if result.is_err() {
                 // SAFETY: The device is not registered, so it is still ours.
-                unsafe { bindings::ib_dealloc_device(raw) };
+                unsafe { bindings::roxe_ib_device_discard(raw) };
             }
             result
         }))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from stress.forms import needs_debug_kernel
-from support.command import rdma, run
+from support.command import Process, rdma, run
 from support.lab import Route, load
 from support.tools import pingpong
 from support.wait import wait_until
@@ -88,3 +88,38 @@ def test_link_creation(form, alone, lab):
     assert refused > 50 / early
     device = lab.link(netdev)
     pingpong(Route(device, device), "rc", "-c", "-n", 3)
+
+
+@pytest.fixture
+def only_96_byte_allocations():
+    """The size that serves an ib_port_attr. The number of the other allocations varies."""
+    switches = ["/sys/kernel/debug/failslab/cache-filter", "/sys/kernel/slab/kmalloc-96/failslab"]
+    Path("/sys/kernel/debug/fail_page_alloc/min-order").write_text("99")
+    for switch in switches:
+        Path(switch).write_text("1")
+    yield
+    for switch in switches:
+        Path(switch).write_text("0")
+
+
+def test_link_creation_beside_gid_updates(form, alone, lab, kernel_log, only_96_byte_allocations):
+    """ib_core goes on updating the GIDs of a device whose port it could not cache."""
+    netdev = lab.netdev()
+    load("roxe")
+
+    def fails_the_cache(nth):
+        before = len(kernel_log.lines("P_Key/GID cache"))
+        add_link("frail", netdev, nth)
+        if Path("/sys/class/infiniband/frail").exists():
+            run("rdma", "link", "del", "frail")
+        return len(kernel_log.lines("P_Key/GID cache")) > before
+
+    nth = next(filter(fails_the_cache, range(1, 30)), None)
+    assert nth, "no fault hit the port's cache"
+    # A new MAC address has each GID deleted and added again.
+    changes = "".join(f"link set {netdev.name} address 2:0:0:0:0:{n:x}\n" for n in range(256))
+    with Process("sh", "-c", 'while echo "$0"; do :; done | ip -batch -', changes) as churn:
+        refused = sum(fails_the_cache(nth) for _ in range(form.size(100, 10_000)))
+        assert churn.status is None, churn
+    form.figures.update(refused=refused)
+    assert refused > 50 and not kernel_log.trouble()
