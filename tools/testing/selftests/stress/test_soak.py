@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from support.memory import kernel_memory
 from support.wait import wait_until
-from wire.traffic import qdisc
+from wire.traffic import pin_neighbours, qdisc
 
 BAD_LINK = "netem loss 0.5% duplicate 0.5% delay 1ms reorder 2% limit 10000"
 
 
 def test_soak(form, lab):
     route, totals = lab.wire(), collections.Counter()
+    pin_neighbours(route.client.netdev, route.server.netdev)
     deltas = route.deltas()
     # Eight timeouts in a row end a connection, so they must outlast any stall of the host.
     words = [18, f"/run/netns/{route.server.netns}"]

@@ -5,9 +5,9 @@ import contextlib
 import re
 
 import pytest
-from support.command import Process, listens_on_tcp, run
+from support.command import Process, listens_on_tcp
 from support.lab import Lab, Route
-from wire.traffic import exchange, ip_batch, keep_order, ports, qdisc, rping
+from wire.traffic import exchange, keep_order, pin_neighbours, ports, qdisc, rping
 
 ORDERED_BAD_LINK = "netem loss 2% duplicate 2% delay 1ms"
 BAD_LINK = f"{ORDERED_BAD_LINK} reorder 5%"
@@ -24,11 +24,7 @@ mostly = pytest.mark.parametrize(
 def devices(driver):
     with Lab(driver) as lab:
         ours, theirs = lab.veth(lab.netns(), lab.netns())
-        # The RDMA core gives up on a neighbour after one lost request.
-        for near, far in ((ours, theirs), (theirs, ours)):
-            mac = run("cat", f"/sys/class/net/{far.name}/address", netns=far.netns).strip()
-            lines = (f"neigh replace {far.address(v)} lladdr {mac} dev {near.name}" for v in (4, 6))
-            ip_batch(near.netns, *lines)
+        pin_neighbours(ours, theirs)
         keep_order(theirs)
         yield lab.link(ours), lab.link(theirs, "rxe")
 

@@ -26,6 +26,14 @@ def ip_batch(netns, *lines):
     run("ip", "-batch", "-", stdin="".join(f"{line}\n" for line in lines), netns=netns)
 
 
+def pin_neighbours(*ends):
+    """For a link that will lose packets: ib_core gives up on a neighbour after one lost request."""
+    for near, far in itertools.permutations(ends):
+        mac = run("cat", f"/sys/class/net/{far.name}/address", netns=far.netns).strip()
+        lines = (f"neigh replace {far.address(v)} lladdr {mac} dev {near.name}" for v in (4, 6))
+        ip_batch(near.netns, *lines)
+
+
 def keep_order(netdev):
     """Receive on one CPU. Otherwise veth reorders packets that different CPUs send."""
     run("tee", f"/sys/class/net/{netdev.name}/queues/rx-0/rps_cpus", stdin="1", netns=netdev.netns)
