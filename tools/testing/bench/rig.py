@@ -193,9 +193,12 @@ def veth(mtu: int, loss_percent: int = 0) -> Iterator[Link]:
             run("ip", "netns", "add", end.netdev)
             stack.callback(run, "ip", "netns", "del", end.netdev)
         run(*"ip link add left netns left type veth peer name right netns right".split())
-        for end in link.ends:
+        for end, peer in itertools.permutations(link.ends):
             end.bring_up(mtu)
             if loss_percent:
+                # ib_core gives up on a neighbour after one lost request.
+                mac = json.loads(peer.run("ip", "-j", "link", "show", peer.netdev))[0]["address"]
+                end.run(*f"ip neigh replace {peer.address} lladdr {mac} dev {end.netdev}".split())
                 # netem would count a batch of segments as one packet.
                 end.run("ip", "link", "set", end.netdev, "gso_max_segs", "1")
                 end.run(*f"tc qdisc add dev {end.netdev} root netem loss {loss_percent}%".split())
