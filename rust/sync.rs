@@ -9,6 +9,7 @@ mod percpu;
 mod table;
 mod work;
 
+pub(crate) use self::bh::irqs_disabled;
 pub use self::{
     bh::{
         Bh,

@@ -59,9 +59,9 @@ void *roxe_alloc_bh_workqueue(const char *name)
 	return alloc_workqueue("%s", WQ_BH | WQ_PERCPU, 0, name);
 }
 
-bool roxe_in_work_with_irqs(void)
+bool roxe_irqs_disabled(void)
 {
-	return current_work() && !irqs_disabled();
+	return irqs_disabled();
 }
 
 /* Tables. The lock is IRQ-safe because connection management makes AHs in any context. */

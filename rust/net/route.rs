@@ -5,7 +5,10 @@
 use super::device::in6_addr;
 use crate::{
     bindings,
-    sync::Bh, //
+    sync::{
+        irqs_disabled,
+        Bh, //
+    },
 };
 use core::{
     cell::UnsafeCell,
@@ -104,7 +107,8 @@ type Slots = [Option<Route>; 1 << SLOT_BITS];
 /// # Invariants
 ///
 /// - `net` is live, and has IPv6 if `ipv6` is set.
-/// - Each element of `per_cpu` is used only by its CPU, with bottom halves disabled.
+/// - Each element of `per_cpu` is used only by its CPU, with bottom halves disabled and
+///   interrupts enabled.
 pub(super) struct Routes {
     net: *mut bindings::net,
     ipv6: bool,
@@ -134,15 +138,17 @@ impl Routes {
     }
 
     /// Returns a route, which is valid until the next call on this CPU.
+    ///
+    /// There is none while interrupts are disabled, for the IP stack must not run then.
     pub(super) fn get(&self, _bh: &Bh, flow: &Flow) -> Option<NonNull<bindings::dst_entry>> {
         const GOLDEN_RATIO: u32 = 0x61c8_8647;
 
-        if flow.ifindex == 0 || (flow.is_ipv6() && !self.ipv6) {
+        if flow.ifindex == 0 || (flow.is_ipv6() && !self.ipv6) || irqs_disabled() {
             return None;
         }
         let slots = self.per_cpu.get(CpuId::current().as_u32() as usize)?;
-        // SAFETY: The slots are this CPU's, bottom halves are disabled, and nothing below comes
-        // back here.
+        // SAFETY: The slots are this CPU's. `_bh` keeps softirqs out, a hard interrupt has returned
+        // above, and nothing below comes back here.
         let slots = unsafe { &mut *slots.get() };
         let key = (flow.destination.to_bits() ^ flow.source.to_bits() << 8) as u32;
         let hash = (key ^ u32::from(flow.traffic_class)).wrapping_mul(GOLDEN_RATIO);

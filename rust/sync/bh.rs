@@ -13,9 +13,19 @@ use kernel::{
     types::NotThreadSafe,
 };
 
+/// Returns whether interrupts are disabled on this CPU, as they are throughout a hard interrupt.
+#[inline]
+pub(crate) fn irqs_disabled() -> bool {
+    // SAFETY: Reading the CPU's flags is valid in every context.
+    unsafe { bindings::roxe_irqs_disabled() }
+}
+
 /// Proof that bottom halves are disabled on this CPU.
 ///
 /// The holder stays on its CPU, must not sleep, and is in an RCU read-side critical section.
+///
+/// It does not prove that interrupts are enabled, since its holder may disable them at any time.
+/// Code whose safety rests on that asks the CPU at the moment of use.
 ///
 /// # Invariants
 ///
@@ -23,10 +33,13 @@ use kernel::{
 pub struct Bh(NotThreadSafe);
 
 impl Bh {
-    /// Disables bottom halves until the value is dropped. Interrupts must be enabled.
+    /// Disables bottom halves until the value is dropped.
+    ///
+    /// It is not for hard interrupts. There the kernel warns, a lock that takes a `Bh` can
+    /// deadlock, and no packet can be sent.
     #[inline]
     pub fn disable() -> Self {
-        // SAFETY: `local_bh_disable` has no preconditions.
+        // SAFETY: Without `PREEMPT_RT`, which Kconfig rules out, this only raises a count.
         unsafe { bindings::roxe_bh_disable() };
         Self(NotThreadSafe)
     }
@@ -34,16 +47,24 @@ impl Bh {
     /// The same in a work item that has interrupts enabled. Anywhere else, returns `None`.
     #[inline]
     pub fn disable_in_work() -> Option<Self> {
-        // SAFETY: The helper only looks at the CPU's state.
-        unsafe { bindings::roxe_in_work_with_irqs() }.then(Self::disable)
+        // SAFETY: `current_work` checks for itself that it runs in a worker's task.
+        let in_work = !unsafe { bindings::current_work() }.is_null();
+        (in_work && !irqs_disabled()).then(Self::disable)
     }
 }
 
 impl Drop for Bh {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: By the invariant this balances a `local_bh_disable` on the same CPU.
-        unsafe { bindings::roxe_bh_enable() };
+        // SAFETY: By the invariant we own a level, and `NotThreadSafe` has kept it on this CPU.
+        // Running softirqs enables interrupts, so where someone relies on their being disabled,
+        // the pending ones are left for the next interrupt's exit.
+        unsafe {
+            match irqs_disabled() {
+                true => bindings::_local_bh_enable(),
+                false => bindings::roxe_bh_enable(),
+            }
+        }
     }
 }
 
