@@ -25,3 +25,10 @@ pub use self::{
     },
     shared::SharedBuffer,
 };
+
+use kernel::prelude::*;
+
+/// Fails in a task that has no address space of its own, which ib_core takes for granted.
+fn require_mm() -> Result {
+    current!().mm().map(drop).ok_or(EFAULT)
+}

@@ -127,6 +127,7 @@ unsafe extern "C" fn invalidate(
 impl OnDemand {
     /// Watches `len` bytes at `addr`. No page is resident yet. May sleep.
     pub fn new(link: &Arc<Link>, addr: usize, len: usize, writable: bool) -> Result<Arc<Self>> {
+        super::require_mm()?;
         let count = (addr % PAGE_SIZE).checked_add(len).ok_or(EINVAL)?;
         let pages = KVVec::zeroed(count.div_ceil(PAGE_SIZE), GFP_KERNEL_ACCOUNT | __GFP_NOWARN)?;
         let pages = KBox::pin_init(Gate::new(pages), GFP_KERNEL_ACCOUNT)?;
@@ -138,8 +139,8 @@ impl OnDemand {
 
         // The umem comes first, so that nothing can fail once it exists.
         let this = try_pin_init!(Self {
-            // SAFETY: The device is valid, and the core checks the user's range. The new umem is
-            // ours, and `pages` outlives it.
+            // SAFETY: `link` holds the device, the task has an mm, and the core checks the range.
+            // The new umem is ours, and `pages` outlives it.
             odp: unsafe {
                 let odp = bindings::ib_umem_odp_get(link.as_raw(), addr, len, access, &NOTIFIER);
                 let odp = from_err_ptr(odp)?;

@@ -45,11 +45,12 @@ unsafe impl Sync for Pinned {}
 impl Pinned {
     /// Pins `len` bytes at `addr`, and charges them to `RLIMIT_MEMLOCK`. May sleep.
     pub fn new(link: &Arc<Link>, addr: usize, len: usize, writable: bool) -> Result<Self> {
+        super::require_mm()?;
         let access = match writable {
             true => bindings::IB_ACCESS_LOCAL_WRITE as c_int,
             false => 0,
         };
-        // SAFETY: The device is valid, and the core checks the user's range.
+        // SAFETY: `link` holds the device, the task has an mm, and the core checks the range.
         let umem = unsafe { bindings::roxe_umem_get(link.as_raw(), addr, len, access) };
         let mut this = Self {
             umem: from_err_ptr(umem)?,
