@@ -14,7 +14,8 @@ mod shared;
 pub use self::{
     fast::{
         PageList,
-        ScatterList, //
+        ScatterList,
+        StagedPages, //
     },
     on_demand::OnDemand,
     pinned::Pinned,

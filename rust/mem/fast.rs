@@ -7,10 +7,16 @@ use super::{
     RangeMut, //
 };
 use crate::bindings;
-use core::marker::PhantomData;
+use core::mem;
 use kernel::{
+    error::to_result,
     page::PAGE_SIZE,
-    prelude::*, //
+    prelude::*,
+    sync::{
+        new_spinlock_irq,
+        Arc,
+        SpinLockIrq, //
+    },
 };
 
 /// The arguments of one `map_mr_sg` call.
@@ -23,18 +29,16 @@ pub struct ScatterList<'a> {
     pub(crate) first: *mut bindings::scatterlist,
     pub(crate) entries: c_int,
     pub(crate) offset: *mut c_uint,
-    pub(crate) _call: PhantomData<&'a mut ()>,
+    /// Takes the number of entries mapped, by which the consumer walks its list.
+    pub(crate) mapped: &'a mut Option<c_int>,
 }
 
-/// A list of pages with a fixed capacity, which can be filled in any context.
-///
-/// The consumer lends the pages from `map_mr_sg` until the region is invalidated or deregistered,
-/// as it would to a device. See "What is trusted" in [`crate::rdma`].
+/// A list of pages with a fixed capacity.
 ///
 /// # Invariants
 ///
 /// `pages`, `shift`, `start` and `len` describe a [`Range`] of what was last mapped.
-pub struct PageList {
+struct Pages {
     pages: KVVec<usize>,
     limit: usize,
     shift: u32,
@@ -46,7 +50,7 @@ pub struct PageList {
 #[repr(C)]
 struct Filling<'a> {
     mr: bindings::ib_mr,
-    list: &'a mut PageList,
+    list: &'a mut Pages,
 }
 
 /// # Safety
@@ -61,9 +65,8 @@ unsafe extern "C" fn add_page(mr: *mut bindings::ib_mr, address: u64) -> c_int {
     ENOMEM.to_errno()
 }
 
-impl PageList {
-    /// Creates an empty list for up to `limit` pages. May sleep.
-    pub fn new(limit: usize) -> Result<Self> {
+impl Pages {
+    fn new(limit: usize) -> Result<Self> {
         Ok(Self {
             pages: KVVec::with_capacity(limit, GFP_KERNEL)?,
             limit,
@@ -73,9 +76,8 @@ impl PageList {
         })
     }
 
-    /// Replaces the pages with as much of `list` as fits, and returns how many entries that is.
-    pub fn map(&mut self, list: ScatterList<'_>) -> Result<u32> {
-        // SAFETY: The MR is valid for the call.
+    fn map(&mut self, list: ScatterList<'_>) -> Result {
+        // SAFETY: By the invariant of `list` the call that lends us the MR is still running.
         let page_size = unsafe { (*list.mr).page_size };
         self.len = 0;
         self.pages.clear();
@@ -94,7 +96,7 @@ impl PageList {
         let mapped = unsafe {
             bindings::ib_sg_to_pages(mr, list.first, list.entries, list.offset, Some(add_page))
         };
-        let mapped = u32::try_from(mapped).map_err(|_| Error::from_errno(mapped))?;
+        to_result(mapped)?;
         let (iova, length) = (filling.mr.iova, filling.mr.length);
         // SAFETY: The MR is valid for the call, during which these fields are the driver's.
         unsafe { ((*list.mr).iova, (*list.mr).length) = (iova, length) };
@@ -105,15 +107,70 @@ impl PageList {
         self.start = iova as usize & (page_size as usize - 1);
         let held = (self.pages.len() << self.shift).saturating_sub(self.start);
         self.len = held.min(length as usize);
-        Ok(mapped)
+        *list.mapped = Some(mapped);
+        Ok(())
+    }
+}
+
+/// The pages that a region will have from its next registration on.
+#[pin_data]
+pub struct StagedPages {
+    /// The list, and whether it has been mapped since the last [`PageList::commit`].
+    #[pin]
+    next: SpinLockIrq<(Pages, bool)>,
+}
+
+impl StagedPages {
+    /// Replaces the pages with as much of `list` as fits, in any context.
+    pub fn map(&self, list: ScatterList<'_>) -> Result {
+        let (pages, fresh) = &mut *self.next.lock();
+        *fresh = true;
+        pages.map(list)
+    }
+}
+
+/// The pages of a fast-registration region.
+///
+/// As on an adapter, `map_mr_sg` only stages pages, and executing `REG_MR` puts them to use. So a
+/// consumer may map a region whose invalidation is still queued, and the old key never reaches the
+/// new pages. It lends them until they are invalidated or deregistered: see "What is trusted" in
+/// [`crate::rdma`].
+pub struct PageList {
+    live: Pages,
+    staged: Arc<StagedPages>,
+}
+
+impl PageList {
+    /// Creates an empty list for up to `limit` pages. May sleep.
+    pub fn new(limit: usize) -> Result<Self> {
+        let (live, next) = (Pages::new(limit)?, Pages::new(limit)?);
+        let staged = pin_init!(StagedPages {
+            next <- new_spinlock_irq!((next, false), "StagedPages::next"),
+        });
+        let staged = Arc::pin_init(staged, GFP_KERNEL)?;
+        Ok(Self { live, staged })
     }
 
-    /// Returns `len` bytes from `offset` on, if that much is mapped.
+    /// Returns where the next pages are staged.
+    pub fn staged(&self) -> Arc<StagedPages> {
+        self.staged.clone()
+    }
+
+    /// Puts the staged pages to use. If none have been staged since the last time, nothing changes.
+    pub fn commit(&mut self) {
+        let (pages, fresh) = &mut *self.staged.next.lock();
+        if mem::take(fresh) {
+            mem::swap(&mut self.live, pages);
+        }
+    }
+
+    /// Returns `len` bytes from `offset` on, if that much is in use.
     #[inline]
     pub fn range(&self, offset: usize, len: usize) -> Option<RangeMut<'_>> {
-        // SAFETY: By the invariant, and since the consumer lends these bytes for DMA.
+        let live = &self.live;
+        // SAFETY: By the invariant of `Pages`, and since the consumer lends these bytes for DMA.
         unsafe {
-            let all = Range::paged(&self.pages, self.shift, self.start, self.len);
+            let all = Range::paged(&live.pages, live.shift, live.start, live.len);
             Some(RangeMut::new(all.slice(offset, len)?))
         }
     }

@@ -16,7 +16,6 @@ use crate::{
     bindings,
     mem::ScatterList, //
 };
-use core::marker::PhantomData;
 use kernel::{
     error::from_result,
     prelude::*, //
@@ -36,8 +35,9 @@ pub trait Mr<D: Device>: Sized + Send + Sync {
     /// Returns the L_Key, which is the R_Key too.
     fn key(&self) -> u32;
 
-    /// Gives a fast-registration region its pages, in any context. Returns the entries mapped.
-    fn map(&self, list: ScatterList<'_>) -> Result<u32>;
+    /// Hands `list` to the [`StagedPages`](crate::mem::StagedPages) of a fast-registration region,
+    /// in any context.
+    fn map(&self, list: ScatterList<'_>) -> Result;
 
     /// Ends all access, or refuses to. The region is dropped unless this fails.
     fn deregister(&self) -> Result;
@@ -139,16 +139,18 @@ unsafe extern "C" fn map_mr_sg<D: Device>(
     entries: c_int,
     offset: *mut c_uint,
 ) -> c_int {
+    let mut mapped = None;
     // INVARIANT: These are the arguments of this call.
     let list = ScatterList {
         mr,
         first,
         entries,
         offset,
-        _call: PhantomData,
+        mapped: &mut mapped,
     };
     // SAFETY: By the contract.
-    from_result(|| Ok(unsafe { MrObject::<D>::get(mr) }.map(list)? as c_int))
+    let result = unsafe { MrObject::<D>::get(mr) }.map(list);
+    from_result(|| result.and(mapped.ok_or(EINVAL)))
 }
 
 /// # Safety

@@ -20,7 +20,6 @@ use kernel::{
         Relaxed, //
     },
 };
-use roxe_kernel::mem::ScatterList;
 use roxe_proto::{
     memory::{
         Access,
@@ -55,23 +54,19 @@ impl Keyed {
         drop(backing);
         Ok(())
     }
-
-    /// Gives a fast-registration region its pages, in any context.
-    pub(crate) fn map(&self, list: ScatterList<'_>) -> Result<u32> {
-        self.gate.change(|state| match &mut state.backing {
-            Backing::Fast(pages) => pages.map(list),
-            _ => Err(EINVAL),
-        })
-    }
 }
 
 impl State {
-    /// Gives the key a new grant, and a window its binding. Returns the old binding, to be dropped
-    /// with interrupts enabled.
+    /// Gives the key a new grant, a window its binding, and a region its staged pages. Returns the
+    /// old binding, to be dropped outside the gate.
     fn set(&mut self, grant: Option<Grant>, new: Option<Binding>) -> Option<Binding> {
         self.grant = grant;
         match &mut self.backing {
             Backing::Window { binding, .. } => mem::replace(binding, new),
+            Backing::Fast(pages) if grant.is_some() => {
+                pages.commit();
+                new
+            }
             _ => new,
         }
     }

@@ -24,7 +24,8 @@ use roxe_kernel::{
         OnDemand,
         PageList,
         Pinned,
-        ScatterList, //
+        ScatterList,
+        StagedPages, //
     },
     rdma,
     sync::Entry,
@@ -43,6 +44,8 @@ use roxe_proto::{
 pub(crate) struct Mr {
     key: Key,
     keyed: Arc<Keyed>,
+    /// Takes a fast-registration region's next pages, without closing its gate.
+    staged: Option<Arc<StagedPages>>,
     _entry: Entry<Keyed>,
     _ticket: Option<Ticket>,
 }
@@ -58,15 +61,18 @@ impl Mr {
         let ticket = pd.ticket(resource)?;
         let mut entry = pd.device.keys.reserve()?;
         let key = Key::new(entry.number(), system::random() as u8);
-        let keyed = Keyed::new(
-            pd.domain,
-            grant.map(|grant| Grant { key, ..grant }),
-            backing()?,
-        )?;
+        let backing = backing()?;
+        let staged = match &backing {
+            Backing::Fast(pages) => Some(pages.staged()),
+            _ => None,
+        };
+        let grant = grant.map(|grant| Grant { key, ..grant });
+        let keyed = Keyed::new(pd.domain, grant, backing)?;
         entry.fill(keyed.clone())?;
         Ok(Self {
             key,
             keyed,
+            staged,
             _entry: entry,
             _ticket: ticket,
         })
@@ -138,8 +144,8 @@ impl rdma::Mr<Device> for Mr {
         self.key.0
     }
 
-    fn map(&self, list: ScatterList<'_>) -> Result<u32> {
-        self.keyed.map(list)
+    fn map(&self, list: ScatterList<'_>) -> Result {
+        self.staged.as_ref().ok_or(EINVAL)?.map(list)
     }
 
     fn deregister(&self) -> Result {
