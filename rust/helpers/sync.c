@@ -31,17 +31,19 @@ void roxe_read_unlock(rwlock_t *lock)
 	read_unlock(lock);
 }
 
-unsigned long roxe_write_lock_irqsave(rwlock_t *lock)
+void roxe_read_lock(rwlock_t *lock)
 {
-	unsigned long flags;
-
-	write_lock_irqsave(lock, flags);
-	return flags;
+	read_lock(lock);
 }
 
-void roxe_write_unlock_irqrestore(rwlock_t *lock, unsigned long flags)
+void roxe_write_lock(rwlock_t *lock)
 {
-	write_unlock_irqrestore(lock, flags);
+	write_lock(lock);
+}
+
+void roxe_write_unlock(rwlock_t *lock)
+{
+	write_unlock(lock);
 }
 
 void roxe_cond_resched(void)

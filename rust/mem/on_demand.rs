@@ -82,7 +82,7 @@ static NOTIFIER: bindings::mmu_interval_notifier_ops = bindings::mmu_interval_no
 fn update(pages: &Pages, indices: ops::Range<usize>, mut entry: impl FnMut(usize, usize) -> usize) {
     for first in indices.clone().step_by(BATCH) {
         let batch = first..indices.end.min(first + BATCH);
-        pages.change(|pages| {
+        pages.change(&Bh::disable(), |pages| {
             let slots = pages.get_mut(batch.clone()).unwrap_or_default();
             for (index, slot) in batch.zip(slots) {
                 *slot = entry(index, *slot);

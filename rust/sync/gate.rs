@@ -13,10 +13,12 @@ use kernel::{
     },
 };
 
-/// A reader-writer spinlock whose readers never wait.
+/// A reader-writer spinlock whose readers need not wait.
 ///
 /// A reader is turned away while a writer holds the gate or waits for it. So readers may nest in
-/// any order, and cannot starve a writer. A writer must not be inside any gate.
+/// any order, and cannot starve a writer. Whoever waits for a gate must not be inside any.
+///
+/// Every user has bottom halves disabled, so none can interrupt another.
 ///
 /// # Invariants
 ///
@@ -47,26 +49,40 @@ impl<T> Gate<T> {
     /// Runs `inside` with the value, or returns `None` if the gate is closed or closing.
     #[inline]
     pub fn pass<R>(&self, _bh: &Bh, inside: impl FnOnce(&T) -> R) -> Option<R> {
-        // SAFETY: The lock is initialised.
+        // SAFETY: By the invariant the lock is initialised.
         if !unsafe { bindings::roxe_read_trylock(self.lock.get()) } {
             return None;
         }
-        // SAFETY: We hold the lock for reading.
+        // SAFETY: The trylock has succeeded.
+        Some(unsafe { self.read_and_unlock(inside) })
+    }
+
+    /// Waits until the gate is open, and runs `inside` with the value. This turns no one away.
+    pub fn wait<R>(&self, _bh: &Bh, inside: impl FnOnce(&T) -> R) -> R {
+        // SAFETY: By the invariant the lock is initialised, and the first call takes it.
+        unsafe {
+            bindings::roxe_read_lock(self.lock.get());
+            self.read_and_unlock(inside)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The caller has taken the lock for reading, and leaves it to this function to release.
+    #[inline]
+    unsafe fn read_and_unlock<R>(&self, inside: impl FnOnce(&T) -> R) -> R {
+        // SAFETY: By the safety requirements.
         let _unlock = ScopeGuard::new(|| unsafe { bindings::roxe_read_unlock(self.lock.get()) });
         // SAFETY: No writer exists while we hold the lock for reading.
-        Some(inside(unsafe { &*self.value.get() }))
+        inside(unsafe { &*self.value.get() })
     }
 
     /// Closes the gate, waits for those inside, runs `change` and opens it again.
-    ///
-    /// Works in any context. `change` runs with interrupts disabled.
-    pub fn change<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
-        // SAFETY: The lock is initialised.
-        let flags = unsafe { bindings::roxe_write_lock_irqsave(self.lock.get()) };
-        let _unlock = ScopeGuard::new(|| {
-            // SAFETY: We hold the lock for writing, and took it with these flags.
-            unsafe { bindings::roxe_write_unlock_irqrestore(self.lock.get(), flags) }
-        });
+    pub fn change<R>(&self, _bh: &Bh, change: impl FnOnce(&mut T) -> R) -> R {
+        // SAFETY: By the invariant the lock is initialised.
+        unsafe { bindings::roxe_write_lock(self.lock.get()) };
+        // SAFETY: We hold the lock for writing.
+        let _unlock = ScopeGuard::new(|| unsafe { bindings::roxe_write_unlock(self.lock.get()) });
         // SAFETY: No one else has the value while we hold the lock for writing.
         change(unsafe { &mut *self.value.get() })
     }

@@ -4,6 +4,9 @@
 //!
 //! Closing a gate turns accesses away, so each change is first checked from inside the open gate.
 //! A change that is refused thus disturbs no one. It is checked again behind the closed one.
+//!
+//! Unlike an access, a change waits for a gate that it finds closed: what it asks for may be right
+//! both before and after the change that is under way.
 
 use super::{
     Backing,
@@ -15,11 +18,15 @@ use super::{
 use core::mem;
 use kernel::{
     prelude::*,
-    sync::atomic::{
-        Full,
-        Relaxed, //
+    sync::{
+        atomic::{
+            Full,
+            Relaxed, //
+        },
+        ArcBorrow,
     },
 };
+use roxe_kernel::sync::Bh;
 use roxe_proto::{
     memory::{
         Access,
@@ -47,7 +54,7 @@ impl Keyed {
     /// Ends all access and releases the memory, unless windows are bound to it. May sleep.
     pub(crate) fn close(&self) -> Result {
         self.windows.cmpxchg(0, CLOSED, Full).map_err(|_| EBUSY)?;
-        let backing = self.gate.change(|state| {
+        let backing = self.gate.change(&Bh::disable(), |state| {
             state.grant = None;
             mem::replace(&mut state.backing, Backing::Gone)
         });
@@ -72,7 +79,21 @@ impl State {
     }
 }
 
-impl Scope<'_> {
+impl<'a> Scope<'a> {
+    /// Finds a key of the scope's domain, waits for its gate, and runs `inside` within that.
+    fn inspect<R>(
+        &self,
+        key: Key,
+        inside: impl FnOnce(ArcBorrow<'a, Keyed>, &State) -> Result<R, Reason>,
+    ) -> Result<R, Denial> {
+        let result = match self.keys.get(key.index()) {
+            Some(keyed) if keyed.domain != self.domain => Err(Reason::WrongDomain),
+            Some(keyed) => keyed.gate.wait(self.bh, |state| inside(keyed, state)),
+            None => Err(Reason::UnknownKey),
+        };
+        result.map_err(|reason| Denial { key, reason })
+    }
+
     /// Executes a work request that changes a key.
     pub(crate) fn change_key(&self, change: KeyChange) -> Result<(), Denial> {
         match change {
@@ -114,11 +135,11 @@ impl Scope<'_> {
         binding: Option<Binding>,
         allowed: impl Fn(&State) -> Result<(), Reason>,
     ) -> Result<(), Denial> {
-        let keyed = self.enter(key, |keyed, state| allowed(state).map(|()| keyed))?;
+        let keyed = self.inspect(key, |keyed, state| allowed(state).map(|()| keyed))?;
         let mut binding = binding;
-        let changed = keyed
-            .gate
-            .change(|state| allowed(state).map(|()| binding = state.set(grant, binding.take())));
+        let changed = keyed.gate.change(self.bh, |state| {
+            allowed(state).map(|()| binding = state.set(grant, binding.take()))
+        });
         changed.map_err(|reason| Denial { key, reason })
     }
 
@@ -130,13 +151,13 @@ impl Scope<'_> {
             Backing::Window { type_2: false, .. } if !zero_based => Ok(false),
             _ => Err(Reason::WrongKind),
         };
-        let type_2 = self.enter(bind.window, |_, state| allowed(state))?;
+        let type_2 = self.inspect(bind.window, |_, state| allowed(state))?;
         let allowed = |state: &State| allowed(state).map(drop);
         if bind.len == 0 {
             return self.set(bind.window, None, None, allowed);
         }
 
-        let binding = self.enter(bind.region, |region, state| {
+        let binding = self.inspect(bind.region, |region, state| {
             let need = match bind.access.intersects(Access::REMOTE_CHANGE) {
                 true => Access::MW_BIND | Access::LOCAL_WRITE,
                 false => Access::MW_BIND,
