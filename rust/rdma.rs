@@ -11,9 +11,9 @@
 //! A kernel consumer lends its buffers and its `wr_id` as it would to hardware: until the request
 //! completes or its QP is destroyed, and a region's pages until it is invalidated. Safe code
 //! cannot forge an [`Sge`], a [`WrId`] or a [`PageList`](crate::mem::PageList) that stands for
-//! such memory, but no type ends the loan. That a driver completes each request once, and touches
-//! nothing of it afterwards, is the verbs contract, and the one thing that this crate takes on
-//! trust.
+//! such memory, and a completion reaches a consumer only on the live QP and the CQ that its request
+//! belongs to. But no type ends the loan. That a driver completes each request once and truthfully,
+//! and touches nothing of it afterwards, is the verbs contract, which this crate takes on trust.
 
 mod ah;
 mod context;
@@ -70,7 +70,6 @@ pub use self::{
     registration::Registration,
     srq::Srq,
     wr::{
-        QpHandle,
         RecvList,
         SendList,
         SendOperands,

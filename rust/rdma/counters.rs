@@ -162,7 +162,7 @@ unsafe extern "C" fn counter_bind_qp<D: Device>(
     let (slot, qp) = unsafe {
         (
             &mut *SetObject::<D>::data_ptr(counter),
-            QpObject::<D>::data(raw),
+            &QpObject::<D>::data(raw).qp,
         )
     };
     // SAFETY: By the contract.
@@ -183,7 +183,7 @@ unsafe extern "C" fn counter_bind_qp<D: Device>(
 unsafe extern "C" fn counter_unbind_qp<D: Device>(raw: *mut bindings::ib_qp, _port: u32) -> c_int {
     // SAFETY: By the contract.
     unsafe {
-        QpObject::<D>::data(raw).bind_counters(None);
+        QpObject::<D>::data(raw).qp.bind_counters(None);
         (*raw).counter = ptr::null_mut();
     }
     0

@@ -16,20 +16,33 @@ use super::{
         Object,
         PORT, //
     },
+    wr::QueueId,
     Device,
     Events,
     UserData,
     WrId, //
 };
-use crate::bindings;
+use crate::{
+    bindings,
+    sync::{
+        Entry,
+        Table, //
+    },
+};
 use core::{
     mem::MaybeUninit,
-    ptr,
+    ptr::{
+        self,
+        NonNull, //
+    },
     slice, //
 };
 use kernel::{
     prelude::*,
-    sync::Arc, //
+    sync::{
+        rcu,
+        Arc, //
+    },
 };
 
 /// A work completion.
@@ -65,10 +78,43 @@ pub fn status_text(status: u32) -> &'static CStr {
     unsafe { CStr::from_char_ptr(bindings::ib_wc_status_msg(status)) }
 }
 
+/// A kernel consumer's QP, which its device lists by number until it is destroyed.
+pub(super) struct KernelQp {
+    raw: *mut bindings::ib_qp,
+    /// Each of the queues whose requests it completes, with the CQ for those.
+    queues: [(Option<QueueId>, NonNull<bindings::ib_cq>); 2],
+}
+
+// SAFETY: The pointers are only compared, or handed back to the consumer.
+unsafe impl Send for KernelQp {}
+
+// SAFETY: As above.
+unsafe impl Sync for KernelQp {}
+
+impl KernelQp {
+    /// Lists a QP, or fails with `EBUSY` if another has its number.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is a QP with these `queues`, and is valid until the entry is dropped.
+    pub(super) unsafe fn list(
+        table: &Arc<Table<Self>>,
+        raw: *mut bindings::ib_qp,
+        queues: [(Option<QueueId>, NonNull<bindings::ib_cq>); 2],
+    ) -> Result<Entry<Self>> {
+        // SAFETY: By the safety requirements.
+        let mut entry = table.reserve_exact(unsafe { (*raw).qp_num })?;
+        entry.fill(Arc::new(Self { raw, queues }, GFP_KERNEL)?)?;
+        Ok(entry)
+    }
+}
+
 /// The array that a kernel consumer polls into.
 pub struct PollBuffer<'a> {
     slots: &'a mut [MaybeUninit<bindings::ib_wc>],
     filled: usize,
+    cq: *mut bindings::ib_cq,
+    qps: &'a Table<KernelQp>,
 }
 
 impl PollBuffer<'_> {
@@ -77,9 +123,21 @@ impl PollBuffer<'_> {
         self.filled < self.slots.len()
     }
 
-    /// Adds a completion, if there is room and it is of a kernel consumer's request.
+    /// Returns the QP that `completion` names, if that exists and completes the request on this CQ.
+    fn qp_of(&self, completion: &Completion) -> Option<*mut bindings::ib_qp> {
+        let queue = (Some(completion.wr_id.queue?), NonNull::new(self.cq)?);
+        let section = rcu::read_lock();
+        let qp = self.qps.get(completion.qp, &section)?;
+        qp.queues.contains(&queue).then_some(qp.raw)
+    }
+
+    /// Adds a completion, if there is room.
+    ///
+    /// It is left out unless a kernel consumer posted its request to the QP that it names, or to
+    /// that QP's SRQ, the QP still exists, and this is the CQ for the request.
     pub fn push(&mut self, completion: &Completion) {
-        let (Some(slot), Some(qp)) = (self.slots.get_mut(self.filled), completion.wr_id.qp) else {
+        let (Some(qp), Some(slot)) = (self.qp_of(completion), self.slots.get_mut(self.filled))
+        else {
             return;
         };
         let mut wc = bindings::ib_wc {
@@ -87,7 +145,7 @@ impl PollBuffer<'_> {
             opcode: completion.opcode,
             vendor_err: completion.vendor_err,
             byte_len: completion.byte_len,
-            qp: qp.as_ptr(),
+            qp,
             src_qp: completion.source_qp,
             wc_flags: completion.flags as c_int,
             port_num: PORT,
@@ -208,13 +266,19 @@ unsafe extern "C" fn poll_cq<D: Device>(
         return 0;
     };
     // SAFETY: By the contract the array has `count` elements for us to write.
-    let (cq, slots) = unsafe {
+    let (cq, qps, slots) = unsafe {
         (
             CqObject::<D>::data(raw),
+            &device::attached::<D>((*raw).device).kernel_qps,
             slice::from_raw_parts_mut(array.cast(), count),
         )
     };
-    let mut buffer = PollBuffer { slots, filled: 0 };
+    let mut buffer = PollBuffer {
+        slots,
+        filled: 0,
+        cq: raw,
+        qps,
+    };
     cq.poll(&mut buffer);
     buffer.filled as c_int
 }

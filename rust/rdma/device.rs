@@ -15,7 +15,10 @@ use super::{
     ah,
     context,
     counters,
-    cq,
+    cq::{
+        self,
+        KernelQp, //
+    },
     mr,
     object::{
         status,
@@ -34,7 +37,10 @@ use super::{
 use crate::{
     bindings,
     net::NetDevice,
-    sync::RcuCell, //
+    sync::{
+        RcuCell,
+        Table, //
+    },
 };
 use core::{
     net::Ipv6Addr,
@@ -143,19 +149,28 @@ pub(super) struct Attached<D: Device> {
     pub(super) data: Arc<D>,
     pub(super) link: Arc<Link>,
     pub(super) driver: Arc<D::Driver>,
+    pub(super) kernel_qps: Arc<Table<KernelQp>>,
 }
 
 /// `dealloc_driver` empties the cell, which then needs no drop and lasts as long as the memory.
 pub(super) type DeviceObject<D> = Object<bindings::ib_device, RcuCell<Attached<D>>>;
 
+/// # Safety
+///
+/// [`attach`] set up `raw` for `D`, and the core does not call `dealloc_driver` before `'a` ends.
+pub(super) unsafe fn attached<'a, D: Device>(raw: *mut bindings::ib_device) -> &'a Attached<D> {
+    // SAFETY: By the safety requirements the cell is full, and stays so.
+    unsafe { &*DeviceObject::<D>::get(raw).as_ptr() }
+}
+
 /// Returns the driver's data.
 ///
 /// # Safety
 ///
-/// [`attach`] set up `raw` for `D`, and the core does not call `dealloc_driver` before `'a` ends.
+/// As for [`attached`].
 pub(super) unsafe fn data<'a, D: Device>(raw: *mut bindings::ib_device) -> &'a Arc<D> {
-    // SAFETY: By the safety requirements the cell is full, and stays so.
-    &unsafe { &*DeviceObject::<D>::get(raw).as_ptr() }.data
+    // SAFETY: By the safety requirements.
+    &unsafe { attached::<D>(raw) }.data
 }
 
 /// Returns the driver's data, unless the device has been removed.

@@ -6,7 +6,11 @@
 
 use super::{
     context::PdObject,
-    cq::CqObject,
+    cq::{
+        CqObject,
+        KernelQp, //
+    },
+    device,
     events::{
         self,
         Target,
@@ -19,15 +23,18 @@ use super::{
     },
     srq::SrqObject,
     verbs::QpCapacity,
+    wr::QueueId,
     Address,
     Device,
     Events,
-    QpHandle,
     RecvList,
     SendList,
     UserData, //
 };
-use crate::bindings;
+use crate::{
+    bindings,
+    sync::Entry, //
+};
 use core::{
     net::Ipv6Addr,
     ptr::NonNull, //
@@ -55,8 +62,6 @@ pub struct QpInit<'a, D: Device> {
     pub signal_all: bool,
     /// The QP's event handler.
     pub events: Arc<Events>,
-    /// The QP as a kernel consumer's completions name it.
-    pub handle: QpHandle,
     /// The user's command, unless a kernel consumer calls.
     pub user: Option<UserData<'a, D>>,
 }
@@ -211,12 +216,21 @@ pub trait Qp<D: Device>: Sized + Send + Sync {
     fn bind_counters(&self, set: Option<Arc<D::CounterSet>>);
 }
 
-pub(super) type QpObject<D> = Object<bindings::ib_qp, WithEvents<<D as Device>::Qp>>;
+/// The fields are dropped in this order, so the number is free here before the driver reuses it.
+pub(super) struct QpData<D: Device> {
+    _entry: Option<Entry<KernelQp>>,
+    pub(super) qp: D::Qp,
+    /// `None` for a user's, as is the next.
+    send_queue: Option<QueueId>,
+    recv_queue: Option<QueueId>,
+}
+
+pub(super) type QpObject<D> = Object<bindings::ib_qp, WithEvents<QpData<D>>>;
 
 pub(super) fn install<D: Device>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_qp = QpObject::<D>::SIZE;
     ops.create_qp = Some(create_qp::<D>);
-    ops.destroy_qp = Some(events::destroy::<_, D::Qp>);
+    ops.destroy_qp = Some(events::destroy::<_, QpData<D>>);
     ops.modify_qp = Some(modify_qp::<D>);
     ops.query_qp = Some(query_qp::<D>);
     ops.post_send = Some(post_send::<D>);
@@ -252,16 +266,16 @@ unsafe extern "C" fn create_qp<D: Device>(
     // SAFETY: By the contract. QPs of these types have a PD.
     unsafe {
         WithEvents::create(raw, Target::Qp(raw), |events| {
+            let srq = (!init.srq.is_null()).then(|| SrqObject::<D>::data(init.srq));
             let qp = D::Qp::create(QpInit {
                 kind: init.qp_type,
                 pd: PdObject::<D>::get((*raw).pd),
                 send_cq: CqObject::<D>::data(send_cq.as_ptr()),
                 recv_cq: CqObject::<D>::data(recv_cq.as_ptr()),
-                srq: (!init.srq.is_null()).then(|| SrqObject::<D>::data(init.srq)),
+                srq: srq.map(|data| &data.srq),
                 capacity: init.cap,
                 signal_all: init.sq_sig_type == bindings::IB_SIGNAL_ALL_WR,
                 events,
-                handle: QpHandle(NonNull::new_unchecked(raw)),
                 user: UserData::from_raw(udata),
             })?;
             (*raw).qp_num = qp.number();
@@ -269,7 +283,19 @@ unsafe extern "C" fn create_qp<D: Device>(
                 max_rdma_ctxs: init.cap.max_rdma_ctxs,
                 ..qp.capacity().0
             };
-            Ok(qp)
+
+            let [send_queue, recv_queue] = [(); 2].map(|()| udata.is_null().then(QueueId::new));
+            let receives_from = srq.map_or(recv_queue, |data| data.queue);
+            let queues = [(send_queue, send_cq), (receives_from, recv_cq)];
+            let table = &device::attached::<D>((*raw).device).kernel_qps;
+            // The entry is dropped by `destroy_qp`, or here if this call fails.
+            let entry = udata.is_null().then(|| KernelQp::list(table, raw, queues));
+            Ok(QpData::<D> {
+                _entry: entry.transpose()?,
+                qp,
+                send_queue,
+                recv_queue,
+            })
         })
     }
 }
@@ -290,7 +316,7 @@ unsafe extern "C" fn modify_qp<D: Device>(
     // SAFETY: By the contract.
     let (qp, change) = unsafe {
         (
-            QpObject::<D>::data(raw),
+            &QpObject::<D>::data(raw).qp,
             QpChange::from_raw(attributes, mask, (*raw).qp_type),
         )
     };
@@ -310,7 +336,7 @@ unsafe extern "C" fn query_qp<D: Device>(
     init: *mut bindings::ib_qp_init_attr,
 ) -> c_int {
     // SAFETY: By the contract.
-    let qp = unsafe { QpObject::<D>::data(raw) };
+    let qp = &unsafe { QpObject::<D>::data(raw) }.qp;
     let (state, draining, attributes) = qp.query();
     let (cap, signal_all) = qp.capacity();
     // SAFETY: By the contract.
@@ -351,13 +377,13 @@ unsafe extern "C" fn post_send<D: Device>(
 ) -> c_int {
     // SAFETY: By the contract.
     unsafe {
-        let (qp, is_user) = (QpObject::<D>::data(raw), !(*raw).uobject.is_null());
-        if is_user && first.is_null() {
+        let QpData { qp, send_queue, .. } = QpObject::<D>::data(raw);
+        if send_queue.is_none() && first.is_null() {
             bad.write(first);
             return status(qp.doorbell());
         }
         let datagram = matches!((*raw).qp_type, bindings::IB_QPT_UD | bindings::IB_QPT_GSI);
-        SendList::post(first, bad, (is_user, datagram), |list| qp.post_send(list))
+        SendList::post(first, bad, (*send_queue, datagram), |list| qp.post_send(list))
     }
 }
 
@@ -371,10 +397,8 @@ unsafe extern "C" fn post_recv<D: Device>(
 ) -> c_int {
     // SAFETY: By the contract.
     unsafe {
-        let is_user = !(*raw).uobject.is_null();
-        RecvList::post(first, bad, (is_user, false), |list| {
-            QpObject::<D>::data(raw).post_recv(list)
-        })
+        let QpData { qp, recv_queue, .. } = QpObject::<D>::data(raw);
+        RecvList::post(first, bad, (*recv_queue, false), |list| qp.post_recv(list))
     }
 }
 
@@ -387,7 +411,7 @@ unsafe extern "C" fn attach_mcast<D: Device>(
     _lid: u16,
 ) -> c_int {
     // SAFETY: By the contract. The GID may lie unaligned in the user's command.
-    status(unsafe { QpObject::<D>::data(raw).attach(group.cast::<[u8; 16]>().read().into()) })
+    status(unsafe { QpObject::<D>::data(raw).qp.attach(group.cast::<[u8; 16]>().read().into()) })
 }
 
 /// # Safety
@@ -399,5 +423,5 @@ unsafe extern "C" fn detach_mcast<D: Device>(
     _lid: u16,
 ) -> c_int {
     // SAFETY: By the contract. The GID may lie unaligned in the user's command.
-    status(unsafe { QpObject::<D>::data(raw).detach(group.cast::<[u8; 16]>().read().into()) })
+    status(unsafe { QpObject::<D>::data(raw).qp.detach(group.cast::<[u8; 16]>().read().into()) })
 }

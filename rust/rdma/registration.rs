@@ -19,6 +19,7 @@ use crate::{
         ExitHook,
         NetDevice, //
     },
+    sync::Table,
 };
 use core::ptr;
 use kernel::{
@@ -160,6 +161,7 @@ impl<D: Device> Registration<D> {
             device::copy_text(&mut (*raw).name, name);
             Link::new(raw, state.links.clone())?
         };
+        let kernel_qps = Table::new(0..=u32::MAX)?;
         let attached = UniqueArc::new_uninit(GFP_KERNEL)?;
         let data = D::create(&state.driver, link.clone(), netdev)?;
         list.push_within_capacity(link.clone()).ok();
@@ -167,6 +169,7 @@ impl<D: Device> Registration<D> {
             data: data.clone(),
             link: link.clone(),
             driver: state.driver.clone(),
+            kernel_qps,
         });
 
         // SAFETY: As above. From here on, `dealloc_driver` destroys the driver's data.

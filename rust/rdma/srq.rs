@@ -16,6 +16,7 @@ use super::{
         Object, //
     },
     verbs::SrqAttributes,
+    wr::QueueId,
     Device,
     Events,
     RecvList,
@@ -52,12 +53,18 @@ pub trait Srq<D: Device>: Sized + Send + Sync {
     fn post_recv(&self, list: &mut RecvList<'_>) -> Result;
 }
 
-pub(super) type SrqObject<D> = Object<bindings::ib_srq, WithEvents<<D as Device>::Srq>>;
+pub(super) struct SrqData<D: Device> {
+    pub(super) srq: D::Srq,
+    /// `None` for a user's.
+    pub(super) queue: Option<QueueId>,
+}
+
+pub(super) type SrqObject<D> = Object<bindings::ib_srq, WithEvents<SrqData<D>>>;
 
 pub(super) fn install<D: Device>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_srq = SrqObject::<D>::SIZE;
     ops.create_srq = Some(create_srq::<D>);
-    ops.destroy_srq = Some(events::destroy::<_, D::Srq>);
+    ops.destroy_srq = Some(events::destroy::<_, SrqData<D>>);
     ops.modify_srq = Some(modify_srq::<D>);
     ops.query_srq = Some(query_srq::<D>);
     ops.post_srq_recv = Some(post_srq_recv::<D>);
@@ -78,9 +85,10 @@ unsafe extern "C" fn create_srq<D: Device>(
         }
         let (pd, user) = (PdObject::<D>::get((*raw).pd), UserData::from_raw(udata));
         WithEvents::create(raw, Target::Srq(raw), |events| {
+            let queue = user.is_none().then(QueueId::new);
             let srq = D::Srq::create(pd, (*init).attr, events, user)?;
             (*init).attr = srq.query();
-            Ok(srq)
+            Ok(SrqData::<D> { srq, queue })
         })
     }
 }
@@ -97,7 +105,7 @@ unsafe extern "C" fn modify_srq<D: Device>(
     // SAFETY: By the contract.
     let (srq, attributes, user) = unsafe {
         (
-            SrqObject::<D>::data(raw),
+            &SrqObject::<D>::data(raw).srq,
             attributes,
             UserData::from_raw(udata),
         )
@@ -123,7 +131,7 @@ unsafe extern "C" fn query_srq<D: Device>(
     attributes: *mut SrqAttributes,
 ) -> c_int {
     // SAFETY: By the contract.
-    unsafe { attributes.write(SrqObject::<D>::data(raw).query()) };
+    unsafe { attributes.write(SrqObject::<D>::data(raw).srq.query()) };
     0
 }
 
@@ -137,9 +145,7 @@ unsafe extern "C" fn post_srq_recv<D: Device>(
 ) -> c_int {
     // SAFETY: By the contract.
     unsafe {
-        let is_user = !(*raw).uobject.is_null();
-        RecvList::post(first, bad, (is_user, false), |list| {
-            SrqObject::<D>::data(raw).post_recv(list)
-        })
+        let SrqData { srq, queue } = SrqObject::<D>::data(raw);
+        RecvList::post(first, bad, (*queue, false), |list| srq.post_recv(list))
     }
 }

@@ -18,72 +18,59 @@ use crate::{
 };
 use core::{
     marker::PhantomData,
-    ptr::NonNull,
+    num::NonZeroU64,
     slice, //
 };
 use kernel::{
     fmt,
-    prelude::*, //
+    prelude::*,
+    sync::atomic::{
+        Atomic,
+        Relaxed, //
+    },
 };
+
+/// Names a kernel consumer's send queue, receive queue or SRQ. No two ever have the same name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct QueueId(NonZeroU64);
+
+impl QueueId {
+    pub(super) fn new() -> Self {
+        static ISSUED: Atomic<u64> = Atomic::new(0);
+
+        Self(NonZeroU64::MIN.saturating_add(ISSUED.fetch_add(1, Relaxed)))
+    }
+}
 
 /// A request's `wr_id`. A kernel consumer's is a pointer that the core calls through.
 #[derive(Clone, Copy, Default)]
 pub struct WrId {
     id: u64,
-    /// Whether a kernel consumer posted it.
-    kernel: bool,
-    /// The QP to complete it on.
-    pub(super) qp: Option<NonNull<bindings::ib_qp>>,
+    /// The queue that a kernel consumer posted it to.
+    pub(super) queue: Option<QueueId>,
 }
-
-// SAFETY: The pointer is only handed back to the consumer.
-unsafe impl Send for WrId {}
-
-// SAFETY: As above.
-unsafe impl Sync for WrId {}
 
 impl WrId {
     /// Wraps a user's `wr_id`. It will never be given to a kernel consumer.
     pub const fn user(id: u64) -> Self {
-        Self {
-            id,
-            kernel: false,
-            qp: None,
-        }
+        Self { id, queue: None }
     }
 
     /// Returns the number.
     pub fn get(&self) -> u64 {
         self.id
     }
-
-    /// Says which QP completes the request. A receive from an SRQ has none until then.
-    #[must_use]
-    pub fn on(self, qp: QpHandle) -> Self {
-        let qp = self.kernel.then_some(qp.0);
-        Self { qp, ..self }
-    }
 }
 
 /// Prints the number in hex, hashed as `%p` does if it may be a kernel address.
 impl fmt::Display for WrId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.kernel {
+        match self.queue.is_some() {
             true => f.write_fmt(fmt!("{:p}", self.id as *const u8)),
             false => f.write_fmt(fmt!("{:#x}", self.id)),
         }
     }
 }
-
-/// The `ib_qp` that a kernel consumer's completions point at.
-#[derive(Clone, Copy)]
-pub struct QpHandle(pub(super) NonNull<bindings::ib_qp>);
-
-// SAFETY: The pointer is only handed back to the consumer.
-unsafe impl Send for QpHandle {}
-
-// SAFETY: As above.
-unsafe impl Sync for QpHandle {}
 
 /// A scatter/gather element.
 ///
@@ -193,6 +180,7 @@ pub struct SendRequest<'a, D: Device> {
 /// `next` is null, or the first request not yet taken of a chain that is valid during `'a`.
 pub struct List<'a, W, D> {
     next: *const W,
+    queue: Option<QueueId>,
     /// Whether SENDs are `ib_ud_wr`.
     datagram: bool,
     _call: PhantomData<&'a D>,
@@ -208,23 +196,24 @@ impl<W, D> List<'_, W, D> {
     ///
     /// # Safety
     ///
-    /// `first` and `bad` are the arguments of such a callback. `is_user` is set if the object is a
-    /// user's, and `datagram` if it is a UD or GSI QP.
+    /// `first` and `bad` are the arguments of such a callback. `queue` names the queue that it
+    /// posts to, unless that is a user's. `datagram` is set for a UD or GSI QP.
     pub(super) unsafe fn post(
         first: *const W,
         bad: *mut *const W,
-        (is_user, datagram): (bool, bool),
+        (queue, datagram): (Option<QueueId>, bool),
         post: impl FnOnce(&mut List<'_, W, D>) -> Result,
     ) -> c_int {
         let mut list = List {
             next: first,
+            queue,
             datagram,
             _call: PhantomData,
         };
         // The core forwards a user's chain too. Its addresses must not pass for the kernel's.
-        let result = match is_user {
-            true => Err(EINVAL),
-            false => post(&mut list),
+        let result = match queue {
+            None => Err(EINVAL),
+            Some(_) => post(&mut list),
         };
         if result.is_err() {
             // SAFETY: By the safety requirements.
@@ -232,12 +221,10 @@ impl<W, D> List<'_, W, D> {
         }
         status(result)
     }
-}
 
-fn kernel_wr_id(id: u64) -> WrId {
-    WrId {
-        kernel: true,
-        ..WrId::user(id)
+    fn wr_id(&self, id: u64) -> WrId {
+        let queue = self.queue;
+        WrId { id, queue }
     }
 }
 
@@ -250,7 +237,7 @@ impl RecvList<'_> {
         // SAFETY: By the invariant the requests and their elements are valid.
         unsafe {
             while let Some(wr) = self.next.as_ref() {
-                let wr_id = kernel_wr_id(wr.__bindgen_anon_1.wr_id);
+                let wr_id = self.wr_id(wr.__bindgen_anon_1.wr_id);
                 take(wr_id, &mut sges(wr.sg_list, wr.num_sge)?)?;
                 self.next = wr.next;
             }
@@ -269,7 +256,7 @@ impl<D: Device> SendList<'_, D> {
         unsafe {
             while let Some(wr) = self.next.as_ref() {
                 let request = SendRequest {
-                    wr_id: kernel_wr_id(wr.__bindgen_anon_1.wr_id),
+                    wr_id: self.wr_id(wr.__bindgen_anon_1.wr_id),
                     opcode: wr.opcode,
                     flags: wr.send_flags as u32,
                     extra: wr.ex.imm_data.to_ne_bytes(),

@@ -51,10 +51,7 @@ use kernel::{
     },
 };
 use roxe_kernel::{
-    rdma::{
-        Events,
-        QpHandle, //
-    },
+    rdma::Events,
     sync::{
         peek,
         RcuCell,
@@ -106,7 +103,6 @@ pub(crate) struct Parts {
     pub(crate) service: Service,
     pub(crate) domain: Domain,
     pub(crate) owner: Arc<Owner>,
-    pub(crate) handle: QpHandle,
     pub(crate) events: Arc<Events>,
     pub(crate) sq: SendQueue,
     /// The QP's own receive queue, or its SRQ.

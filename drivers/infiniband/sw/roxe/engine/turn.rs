@@ -224,7 +224,6 @@ impl<'a> Visit<'a> {
     /// Writes a CQE. `urgent` says that it is solicited, or an error.
     pub(super) fn complete(&self, queue: Queue, mut completion: Completion, urgent: bool) {
         let (qp, number) = (self.qp, self.qp.number.get());
-        completion.wr_id = completion.wr_id.on(qp.handle);
         completion.qp = number;
         let (notify, overrun) = match queue {
             Queue::Send => (Due::SendCompletion, Due::SendOverrun),

@@ -132,7 +132,6 @@ impl rdma::Qp<Device> for Qp {
             service,
             domain: init.pd.domain,
             owner: owner.clone(),
-            handle: init.handle,
             events: init.events,
             sq,
             rq,
