@@ -1,12 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * Inline functions and macros that Rust cannot call, and fields of structures that the bindings
- * keep opaque.
+ * keep opaque. Each helper wraps one of them, and decides nothing.
  */
 
-#include "helpers/batch.c"
+#include "compat/helpers.c"
 #include "helpers/mem.c"
-#include "helpers/module.c"
 #include "helpers/netdev.c"
 #include "helpers/rdma.c"
 #include "helpers/route.c"

@@ -16,6 +16,7 @@
 
 use roxe_bindings as bindings;
 
+mod compat;
 pub mod debugfs;
 pub mod mem;
 pub mod module;

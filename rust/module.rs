@@ -2,7 +2,10 @@
 
 //! Keeping another module out of the kernel.
 
-use crate::bindings;
+use crate::{
+    bindings,
+    compat, //
+};
 use kernel::{
     error::to_result,
     prelude::*,
@@ -53,8 +56,7 @@ impl Exclusion {
             }),
         });
         let exclusion = KBox::pin_init(exclusion, GFP_KERNEL)?;
-        // SAFETY: `name` is a C string, and our own module is in sysfs before its code runs.
-        match unsafe { bindings::roxe_module_is_present(name.as_char_ptr()) } {
+        match compat::module_is_present(name) {
             true => Err(EBUSY),
             false => Ok(exclusion),
         }
@@ -73,8 +75,10 @@ impl Exclusion {
             let this = kernel::container_of!(Opaque::cast_from(notifier), Self, notifier);
             ((*this).name, (*this).refused)
         };
-        // SAFETY: The module is valid, and `name` is a C string.
-        if !unsafe { bindings::roxe_module_is_coming(state, module.cast(), name.as_char_ptr()) } {
+        let module = module.cast::<kernel::bindings::module>();
+        // SAFETY: By the safety requirements. The loader has checked that the name is terminated.
+        let found = unsafe { CStr::from_char_ptr((&raw const (*module).name).cast()) };
+        if state != kernel::bindings::module_state_MODULE_STATE_COMING as c_ulong || found != name {
             return kernel::bindings::NOTIFY_DONE as c_int;
         }
         refused();

@@ -2,6 +2,7 @@
 
 //! A UDP port on a netdev: sockets, routes, packets, and following the netdev's life.
 
+mod batch;
 mod device;
 mod frame;
 mod namespace;

@@ -27,8 +27,10 @@ mod object;
 mod qp;
 mod registration;
 mod srq;
+mod sysfs;
 mod wr;
 
+pub(crate) use self::object::PORT;
 pub use self::{
     ah::{
         udp_source_port,

@@ -30,10 +30,10 @@ pub use self::{
     work::{
         disable_delayed_work,
         reschedule_delayed_work,
-        system_queue,
         WorkQueue, //
     },
 };
+pub use crate::compat::system_queue;
 
 use kernel::sync::{
     atomic::{

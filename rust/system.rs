@@ -26,7 +26,9 @@ pub fn cond_resched() {
 /// Returns the ID of the current process, and its command name padded with zeros.
 pub fn current_process() -> (u32, [u8; 16]) {
     let mut comm = [0; kernel::bindings::TASK_COMM_LEN as usize];
-    // SAFETY: `comm` has the `TASK_COMM_LEN` bytes that the helper writes.
-    let pid = unsafe { bindings::roxe_current_identity(comm.as_mut_ptr()) };
-    (pid as u32, comm)
+    let task = kernel::current!();
+    // SAFETY: `comm` has the `TASK_COMM_LEN` bytes that the helper writes, and a group's leader
+    // outlives its threads.
+    unsafe { bindings::roxe_task_comm(comm.as_mut_ptr(), task.group_leader().as_ptr().cast()) };
+    (task.tgid() as u32, comm)
 }

@@ -1,50 +1,54 @@
 // SPDX-License-Identifier: GPL-2.0
 
 #include <linux/hmm.h>
+#include <linux/uaccess.h>
 #include <linux/vmalloc.h>
 #include <rdma/ib_umem_odp.h>
 
-/*
- * Copies as a device would: either side may change meanwhile, and the last bytes land last,
- * because programs poll on them.
- */
-void roxe_copy(void *to, const void *from, size_t len)
+/* For memory that others may change meanwhile. Rust takes a call of memcpy() for its own copy. */
+void roxe_memcpy(void *to, const void *from, size_t len)
 {
-	if (len > sizeof(u64)) {
-		size_t body = len - sizeof(u64);
-
-		memcpy(to, from, body);
-		/* Pairs with the program's read of the last bytes. */
-		smp_wmb();
-		memcpy(to + body, from + body, sizeof(u64));
-	} else {
-		memcpy(to, from, len);
-	}
+	memcpy(to, from, len);
 }
 
-/* Gives up easily, since the caller can fall back to vmalloc. */
-void *roxe_pages_zalloc_account(size_t size)
+void roxe_memcpy_word(void *to, const void *from)
 {
-	if (get_order(size) > MAX_PAGE_ORDER)
-		return NULL;
-	return alloc_pages_exact(size, GFP_KERNEL_ACCOUNT | __GFP_ZERO | __GFP_NOWARN |
-				 __GFP_NORETRY);
+	memcpy(to, from, sizeof(u64));
 }
 
-void *roxe_vzalloc_account(size_t size)
+void *roxe_alloc_pages_exact(size_t size, gfp_t flags)
 {
-	return __vmalloc(size, GFP_KERNEL_ACCOUNT | __GFP_ZERO | __GFP_NOWARN);
+	return alloc_pages_exact(size, flags);
 }
 
-int roxe_vm_insert(struct vm_area_struct *vma, unsigned long addr, void *page)
+void *roxe_vmalloc(size_t size, gfp_t flags)
 {
-	return vm_insert_page(vma, addr,
-			      is_vmalloc_addr(page) ? vmalloc_to_page(page) : virt_to_page(page));
+	return __vmalloc(size, flags);
 }
 
-struct ib_umem *roxe_umem_get(struct ib_device *device, unsigned long addr, size_t len, int access)
+struct page *roxe_virt_to_page(const void *address)
 {
-	return ib_umem_get_va(device, addr, len, access);
+	return virt_to_page(address);
+}
+
+struct page *roxe_virt_to_head_page(const void *address)
+{
+	return virt_to_head_page(address);
+}
+
+void *roxe_page_address(const struct page *page)
+{
+	return page_address(page);
+}
+
+struct folio *roxe_page_folio(struct page *page)
+{
+	return page_folio(page);
+}
+
+void roxe_put_page(struct page *page)
+{
+	put_page(page);
 }
 
 struct scatterlist *roxe_sg_next(struct scatterlist *sg)
@@ -57,36 +61,9 @@ void *roxe_sg_virt(struct scatterlist *sg)
 	return sg_virt(sg);
 }
 
-void *roxe_hmm_pfn_address(unsigned long pfn)
+struct page *roxe_hmm_pfn_to_page(unsigned long pfn)
 {
-	return page_address(hmm_pfn_to_page(pfn));
-}
-
-/*
- * Makes a page that HMM has just faulted in ready for access through the direct map, or returns
- * false if it is not in that map: unlike pinning, HMM lets secret memory through. No write of ours
- * goes through the process's page table, so the page must be dirtied here.
- */
-bool roxe_hmm_pfn_prepare(unsigned long pfn, bool write)
-{
-	u8 byte;
-
-	if (!(pfn & HMM_PFN_VALID) || (write && !(pfn & HMM_PFN_WRITE)) ||
-	    copy_from_kernel_nofault(&byte, roxe_hmm_pfn_address(pfn), sizeof(byte)))
-		return false;
-	if (write)
-		folio_mark_dirty(page_folio(hmm_pfn_to_page(pfn)));
-	return true;
-}
-
-void roxe_odp_lock(struct ib_umem_odp *odp)
-{
-	mutex_lock(&odp->umem_mutex);
-}
-
-void roxe_odp_unlock(struct ib_umem_odp *odp)
-{
-	mutex_unlock(&odp->umem_mutex);
+	return hmm_pfn_to_page(pfn);
 }
 
 bool roxe_mmu_range_blockable(const struct mmu_notifier_range *range)

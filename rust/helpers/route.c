@@ -1,20 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
+#include <linux/netfilter.h>
 #include <net/inet_dscp.h>
 #include <net/ip6_route.h>
 #include <net/udp_tunnel.h>
 
-struct sock *roxe_udp_bind(struct net *net, u16 port, bool ipv6)
+int roxe_udp_sock_create(struct net *net, struct udp_port_cfg *config, struct socket **socket)
 {
-	struct udp_port_cfg config = {
-		.family = ipv6 ? AF_INET6 : AF_INET,
-		.local_udp_port = htons(port),
-		.ipv6_v6only = ipv6,
-	};
-	struct socket *sock;
-	int err = udp_sock_create(net, &config, &sock);
+	return udp_sock_create(net, config, socket);
+}
 
-	return err ? ERR_PTR(err) : sock->sk;
+struct sock *roxe_socket_sk(const struct socket *socket)
+{
+	return socket->sk;
 }
 
 void *roxe_sk_user_data(struct sock *sk)
@@ -22,44 +20,27 @@ void *roxe_sk_user_data(struct sock *sk)
 	return rcu_dereference_sk_user_data(sk);
 }
 
-struct dst_entry *roxe_route4(struct net *net, int oif, __be32 from, __be32 to, u8 tos)
+void roxe_udp_set_accept_l4(struct sock *sk)
 {
-	struct flowi4 flow = {
-		.flowi4_oif = oif,
-		.flowi4_dscp = inet_dsfield_to_dscp(tos),
-		.flowi4_proto = IPPROTO_UDP,
-		.saddr = from,
-		.daddr = to,
-	};
-	struct rtable *route = ip_route_output_key(net, &flow);
-
-	return IS_ERR(route) ? NULL : &route->dst;
+	udp_set_bit(ACCEPT_L4, sk);
 }
 
-bool roxe_route4_is_local(const struct dst_entry *dst)
+dscp_t roxe_inet_dsfield_to_dscp(u8 dsfield)
 {
-	return dst_rtable(dst)->rt_type == RTN_LOCAL;
+	return inet_dsfield_to_dscp(dsfield);
 }
 
-struct dst_entry *roxe_route6(struct net *net, int oif, const struct in6_addr *from,
-			      const struct in6_addr *to, u8 tclass, u32 *cookie)
+__be32 roxe_ip6_make_flowinfo(unsigned int tclass, __be32 flow_label)
 {
-	struct flowi6 flow = {
-		.flowi6_oif = oif,
-		.flowi6_proto = IPPROTO_UDP,
-		.flowlabel = ip6_make_flowinfo(tclass, 0),
-		.saddr = *from,
-		.daddr = *to,
-	};
-	struct dst_entry *dst = ip6_dst_lookup_flow(net, NULL, &flow, NULL);
-
-	if (IS_ERR(dst))
-		return NULL;
-	*cookie = rt6_get_cookie(dst_rt6_info(dst));
-	return dst;
+	return ip6_make_flowinfo(tclass, flow_label);
 }
 
-bool roxe_dst_is_current(struct dst_entry *dst, u32 cookie)
+u32 roxe_rt6_get_cookie(const struct rt6_info *route)
 {
-	return !READ_ONCE(dst->obsolete) || dst->ops->check(dst, cookie);
+	return rt6_get_cookie(route);
+}
+
+struct dst_entry *roxe_dst_clone(struct dst_entry *dst)
+{
+	return dst_clone(dst);
 }

@@ -51,14 +51,19 @@ void roxe_cond_resched(void)
 	cond_resched();
 }
 
-void *roxe_alloc_workqueue(const char *name, bool reclaim)
+void *roxe_alloc_workqueue(const char *name, unsigned int flags)
 {
-	return alloc_workqueue("%s", WQ_UNBOUND | (reclaim ? WQ_MEM_RECLAIM : 0), 0, name);
+	return alloc_workqueue("%s", flags, 0, name);
 }
 
-void *roxe_alloc_bh_workqueue(const char *name)
+void roxe_mutex_lock(struct mutex *lock)
 {
-	return alloc_workqueue("%s", WQ_BH | WQ_PERCPU, 0, name);
+	mutex_lock(lock);
+}
+
+unsigned int roxe_refcount_read(const refcount_t *count)
+{
+	return refcount_read(count);
 }
 
 bool roxe_irqs_disabled(void)
@@ -66,68 +71,42 @@ bool roxe_irqs_disabled(void)
 	return irqs_disabled();
 }
 
-/* Tables. The lock is IRQ-safe because connection management makes AHs in any context. */
+/* XArrays. */
 
-void roxe_xa_init(struct xarray *xa)
+void roxe_xa_init_flags(struct xarray *xa, gfp_t flags)
 {
-	xa_init_flags(xa, XA_FLAGS_ALLOC | XA_FLAGS_LOCK_IRQ | XA_FLAGS_ACCOUNT);
+	xa_init_flags(xa, flags);
 }
 
-int roxe_xa_reserve_cyclic(struct xarray *xa, u32 *id, u32 min, u32 max, u32 *next)
+int roxe_xa_alloc_cyclic_irq(struct xarray *xa, u32 *id, void *entry, struct xa_limit limit,
+			     u32 *next, gfp_t flags)
 {
-	return xa_alloc_cyclic_irq(xa, id, NULL, XA_LIMIT(min, max), next, GFP_KERNEL);
+	return xa_alloc_cyclic_irq(xa, id, entry, limit, next, flags);
 }
 
-int roxe_xa_reserve_exact(struct xarray *xa, u32 id)
+int roxe_xa_insert_irq(struct xarray *xa, unsigned long index, void *entry, gfp_t flags)
 {
-	return xa_insert_irq(xa, id, NULL, GFP_KERNEL);
+	return xa_insert_irq(xa, index, entry, flags);
 }
 
-/* Fills or erases a slot that was reserved, so this allocates nothing. */
-void *roxe_xa_replace(struct xarray *xa, u32 id, void *entry)
-{
-	unsigned long flags;
-	void *old;
-
-	xa_lock_irqsave(xa, flags);
-	old = entry ? __xa_store(xa, id, entry, GFP_ATOMIC) : __xa_erase(xa, id);
-	xa_unlock_irqrestore(xa, flags);
-	return old;
-}
-
-void roxe_xa_mark(struct xarray *xa, u32 id, bool marked)
+unsigned long roxe_xa_lock_irqsave(struct xarray *xa)
 {
 	unsigned long flags;
 
 	xa_lock_irqsave(xa, flags);
-	if (marked)
-		__xa_set_mark(xa, id, XA_MARK_1);
-	else
-		__xa_clear_mark(xa, id, XA_MARK_1);
+	return flags;
+}
+
+void roxe_xa_unlock_irqrestore(struct xarray *xa, unsigned long flags)
+{
 	xa_unlock_irqrestore(xa, flags);
-}
-
-void *roxe_xa_find(struct xarray *xa, unsigned long *index, bool marked)
-{
-	return xa_find(xa, index, U32_MAX, marked ? XA_MARK_1 : XA_PRESENT);
-}
-
-void roxe_xa_destroy(struct xarray *xa)
-{
-	xa_destroy(xa);
 }
 
 /* Per-CPU counters. The pointers have lost their address space on the way through Rust. */
 
-u64 *roxe_percpu_alloc(size_t count)
+u64 *roxe_percpu_alloc(size_t size, size_t align, gfp_t flags)
 {
-	return (u64 *)(unsigned long)__alloc_percpu_gfp(count * sizeof(u64), SMP_CACHE_BYTES,
-							GFP_KERNEL | __GFP_NOWARN);
-}
-
-void roxe_percpu_free(u64 *base)
-{
-	free_percpu((u64 __percpu __force *)(unsigned long)base);
+	return (u64 *)(unsigned long)__alloc_percpu_gfp(size, align, flags);
 }
 
 u64 *roxe_percpu_this(u64 *base)
@@ -135,17 +114,22 @@ u64 *roxe_percpu_this(u64 *base)
 	return this_cpu_ptr((u64 __percpu __force *)(unsigned long)base);
 }
 
+u64 *roxe_percpu_of(u64 *base, unsigned int cpu)
+{
+	return per_cpu_ptr((u64 __percpu __force *)(unsigned long)base, cpu);
+}
+
 void roxe_percpu_add(u64 *counter, u64 amount)
 {
 	this_cpu_add(*(u64 __percpu __force *)(unsigned long)counter, amount);
 }
 
-u64 roxe_percpu_sum(u64 *counter)
+bool roxe_cpu_possible(unsigned int cpu)
 {
-	u64 sum = 0;
-	int cpu;
+	return cpu_possible(cpu);
+}
 
-	for_each_possible_cpu(cpu)
-		sum += READ_ONCE(*per_cpu_ptr((u64 __percpu __force *)(unsigned long)counter, cpu));
-	return sum;
+unsigned int roxe_num_possible_cpus(void)
+{
+	return num_possible_cpus();
 }

@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     bindings,
+    compat::ib_core,
     rdma::Link,
     sync::{
         Bh,
@@ -114,14 +115,40 @@ unsafe extern "C" fn invalidate(
         let start = (*range).start.max(first) - first;
         let end = (*range).end.min(last + 1).saturating_sub(first);
 
-        bindings::roxe_odp_lock(odp);
+        bindings::roxe_mutex_lock(&raw mut (*odp).umem_mutex);
         bindings::roxe_mmu_interval_set_seq(notifier, sequence);
         if let Some(pages) = (*odp).private.cast::<Pages>().as_ref() {
             update(pages, start / PAGE_SIZE..end.div_ceil(PAGE_SIZE), |_, _| 0);
         }
-        bindings::roxe_odp_unlock(odp);
+        bindings::mutex_unlock(&raw mut (*odp).umem_mutex);
     }
     true
+}
+
+/// Makes a page that HMM has just faulted in ready for access through the direct map, or returns
+/// `false` if it is not in that map: unlike pinning, HMM lets secret memory through. No write of
+/// ours goes through the process's page table, so the page must be dirtied here.
+///
+/// # Safety
+///
+/// `pfn` is an entry of HMM's. If it is valid, the process maps its page throughout.
+unsafe fn prepare(pfn: c_ulong, write: bool) -> bool {
+    let writable = pfn & bindings::ROXE_HMM_PFN_WRITE != 0;
+    if pfn & bindings::ROXE_HMM_PFN_VALID as c_ulong == 0 || (write && !writable) {
+        return false;
+    }
+    let mut byte = 0u8;
+    // SAFETY: The entry is valid, so by the safety requirements its page is held. The probe
+    // survives a fault.
+    unsafe {
+        let page = bindings::roxe_hmm_pfn_to_page(pfn);
+        let address = bindings::roxe_page_address(page);
+        let mapped = bindings::copy_from_kernel_nofault((&raw mut byte).cast(), address, 1) == 0;
+        if mapped && write {
+            bindings::folio_mark_dirty(bindings::roxe_page_folio(page));
+        }
+        mapped
+    }
 }
 
 impl OnDemand {
@@ -144,9 +171,9 @@ impl OnDemand {
             odp: unsafe {
                 let odp = bindings::ib_umem_odp_get(link.as_raw(), addr, len, access, &NOTIFIER);
                 let odp = from_err_ptr(odp)?;
-                bindings::roxe_odp_lock(odp);
+                bindings::roxe_mutex_lock(&raw mut (*odp).umem_mutex);
                 (*odp).private = private;
-                bindings::roxe_odp_unlock(odp);
+                bindings::mutex_unlock(&raw mut (*odp).umem_mutex);
                 odp
             },
             pages,
@@ -222,21 +249,23 @@ impl OnDemand {
         to_result(unsafe {
             bindings::ib_umem_odp_map_dma_and_lock(self.odp, start, len as u64, access, true)
         })?;
-        // SAFETY: The core's list has an entry for each page, which the fault has just filled.
-        let pfn = |index| unsafe { *(*self.odp).map.pfn_list.add(index) };
+        // SAFETY: `indices` are pages of the umem, and `_turn` keeps other faults out.
+        let pfn = |index| unsafe { ib_core::odp_pfn(self.odp, index) };
         // SAFETY: The fault left us the mutex, so the pages are still mapped by the process.
-        let prepare = |index| unsafe { bindings::roxe_hmm_pfn_prepare(pfn(index), write) };
-        let usable = indices.clone().all(prepare);
+        let prepared = |index| unsafe { prepare(pfn(index), write) };
+        let usable = indices.clone().all(prepared);
         if usable {
             update(&self.pages, indices, |index, old| {
                 // SAFETY: The entry is valid, as `prepare` has found.
-                let address = unsafe { bindings::roxe_hmm_pfn_address(pfn(index)) } as usize;
+                let address = unsafe {
+                    bindings::roxe_page_address(bindings::roxe_hmm_pfn_to_page(pfn(index)))
+                } as usize;
                 let writable = write || old == address | WRITABLE;
                 address | if writable { WRITABLE } else { 0 }
             });
         }
         // SAFETY: The fault left us the mutex.
-        unsafe { bindings::roxe_odp_unlock(self.odp) };
+        unsafe { bindings::mutex_unlock(&raw mut (*self.odp).umem_mutex) };
         usable.then_some(()).ok_or(EFAULT)
     }
 }

@@ -8,10 +8,10 @@ use super::{
 };
 use crate::{
     bindings,
+    compat::ib_core,
     rdma::Link, //
 };
 use kernel::{
-    error::from_err_ptr,
     page::{
         PAGE_SHIFT,
         PAGE_SIZE, //
@@ -50,10 +50,10 @@ impl Pinned {
             true => bindings::IB_ACCESS_LOCAL_WRITE as c_int,
             false => 0,
         };
-        // SAFETY: `link` holds the device, the task has an mm, and the core checks the range.
-        let umem = unsafe { bindings::roxe_umem_get(link.as_raw(), addr, len, access) };
+        // SAFETY: `link` holds the device, and `require_mm` has found an mm.
+        let umem = unsafe { ib_core::umem_get(link.as_raw(), addr, len, access) }?;
         let mut this = Self {
-            umem: from_err_ptr(umem)?,
+            umem,
             pages: KVVec::new(),
             start: addr % PAGE_SIZE,
             len,

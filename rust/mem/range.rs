@@ -4,13 +4,40 @@
 
 use crate::bindings;
 use core::marker::PhantomData;
-use kernel::sync::atomic::{
-    Atomic,
-    Full, //
+use kernel::sync::{
+    atomic::{
+        Atomic,
+        Full, //
+    },
+    barrier,
 };
 
 /// The low bits of a page's address, which a page table may use for flags.
 const FLAGS: usize = 0xff;
+
+/// Copies as a device would: either side may change meanwhile, and the last bytes land last,
+/// because programs poll on them.
+///
+/// # Safety
+///
+/// `from` is readable and `to` is writable for `len` bytes.
+#[inline]
+unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
+    // SAFETY: By the safety requirements, since the parts add up to `len`. C makes the copies,
+    // and the kernel's memory model lets those race.
+    unsafe {
+        let Some(body @ 1..) = len.checked_sub(size_of::<u64>()) else {
+            return bindings::roxe_memcpy(to.cast(), from.cast(), len);
+        };
+        bindings::roxe_memcpy(to.cast(), from.cast(), body);
+        // Pairs with the program's read of the last bytes. On x86 it binds only the compiler,
+        // which does not reorder these calls.
+        if !cfg!(CONFIG_X86) {
+            barrier::smp_mb(barrier::Write);
+        }
+        bindings::roxe_memcpy_word(to.add(body).cast(), from.add(body).cast());
+    }
+}
 
 /// Bytes that may be read during `'a`, in one piece or over several pages.
 ///
@@ -132,7 +159,7 @@ impl<'a> Range<'a> {
         while let Some((from, len)) = self.take_piece(usize::MAX) {
             // SAFETY: `from` is readable by the invariant, and the pieces add up to the length.
             unsafe {
-                bindings::roxe_copy(to.cast(), from.cast(), len);
+                copy(to, from, len);
                 to = to.add(len);
             }
         }

@@ -3,7 +3,10 @@
 //! Kernel memory that userspace maps and may overwrite at any time.
 
 use super::Range;
-use crate::bindings;
+use crate::bindings::{
+    self,
+    ROXE_GFP_NORETRY, //
+};
 use core::ptr::NonNull;
 use kernel::{
     error::to_result,
@@ -45,14 +48,20 @@ impl SharedBuffer {
             .max(1)
             .checked_next_multiple_of(PAGE_SIZE)
             .ok_or(ENOMEM)?;
-        // SAFETY: The helper only allocates.
-        let pages = NonNull::new(unsafe { bindings::roxe_pages_zalloc_account(len) });
+        let gfp = kernel::bindings::GFP_KERNEL_ACCOUNT
+            | kernel::bindings::__GFP_ZERO
+            | kernel::bindings::__GFP_NOWARN;
+        // Contiguous pages are not worth much effort, since vmalloc will do.
+        let pages = (len <= PAGE_SIZE << bindings::ROXE_MAX_PAGE_ORDER)
+            // SAFETY: The size is not 0, and within what the page allocator serves.
+            .then(|| unsafe { bindings::roxe_alloc_pages_exact(len, gfp | ROXE_GFP_NORETRY) })
+            .and_then(NonNull::new);
         let base = match pages {
             Some(pages) => pages.cast(),
             None => {
                 let size = len.checked_add(PAGE_SIZE).ok_or(ENOMEM)?;
-                // SAFETY: The helper only allocates.
-                let start = NonNull::new(unsafe { bindings::roxe_vzalloc_account(size) });
+                // SAFETY: The size is not 0, and vmalloc refuses one that is too large.
+                let start = NonNull::new(unsafe { bindings::roxe_vmalloc(size, gfp) });
                 // SAFETY: The allocation is longer than a page.
                 unsafe { start.ok_or(ENOMEM)?.cast::<u8>().add(PAGE_SIZE) }
             }
@@ -135,12 +144,13 @@ impl SharedBuffer {
             // SAFETY: The VMA is being set up and the address lies within it. The page is ours,
             // and the mapping takes its own reference.
             to_result(unsafe {
-                let page = self.base.as_ptr().add(offset).cast();
-                bindings::roxe_vm_insert(
-                    vma.as_ptr().cast(),
-                    vma.start().wrapping_add(offset),
-                    page,
-                )
+                let address = self.base.as_ptr().add(offset).cast();
+                let page = match self.virtual_only {
+                    true => bindings::vmalloc_to_page(address),
+                    false => bindings::roxe_virt_to_page(address),
+                };
+                let place = vma.start().wrapping_add(offset);
+                bindings::vm_insert_page(vma.as_ptr().cast(), place, page)
             })?;
         }
         Ok(())

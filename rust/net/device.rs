@@ -10,14 +10,36 @@ use core::{
 use kernel::{
     error::to_result,
     prelude::*,
-    sync::aref::AlwaysRefCounted,
+    sync::{
+        aref::AlwaysRefCounted,
+        rcu, //
+    },
     types::{
         NotThreadSafe,
         Opaque, //
     },
 };
 
-pub use crate::bindings::roxe_netdev_info as NetDeviceInfo;
+/// What a driver follows of a netdev.
+#[derive(Clone, Copy)]
+pub struct NetDeviceInfo {
+    /// Its index in its namespace.
+    pub ifindex: u32,
+    /// An `enum ib_mtu`, or 0 if no RoCE packet fits.
+    pub roce_mtu: u32,
+    /// Whether it is registered.
+    pub registered: bool,
+    /// Whether it is a VLAN on another netdev.
+    pub vlan: bool,
+    /// Whether it has been set up.
+    pub up: bool,
+    /// Whether it is up and has a carrier.
+    pub active: bool,
+    /// Whether it has an Ethernet address.
+    pub has_mac: bool,
+    /// That address, or zeros.
+    pub mac: [u8; 6],
+}
 
 /// Proof that the RTNL is held.
 ///
@@ -58,7 +80,7 @@ unsafe impl Sync for NetDevice {}
 // SAFETY: A netdev is not freed while it has references.
 unsafe impl AlwaysRefCounted for NetDevice {
     fn inc_ref(&self) {
-        // SAFETY: The netdev is valid.
+        // SAFETY: `&self` keeps the netdev allocated.
         unsafe { bindings::roxe_dev_hold(self.as_raw()) };
     }
 
@@ -83,7 +105,7 @@ impl NetDevice {
 
     /// Returns the namespace, which is valid while the netdev is registered in it.
     pub(crate) fn net(&self) -> *mut bindings::net {
-        // SAFETY: The netdev is valid.
+        // SAFETY: `&self` keeps the netdev allocated.
         unsafe { bindings::roxe_dev_net(self.as_raw()) }
     }
 
@@ -91,8 +113,10 @@ impl NetDevice {
     ///
     /// Fails with `ENODEV` if the namespace is dying.
     pub(crate) fn with_net(&self, call: impl FnOnce(*mut bindings::net) -> Result) -> Result {
-        // SAFETY: The netdev is valid.
-        let net = unsafe { bindings::roxe_dev_get_net(self.as_raw()) };
+        let section = rcu::read_lock();
+        // SAFETY: A namespace is freed no sooner than a grace period after its last netdev left.
+        let net = unsafe { bindings::roxe_maybe_get_net(self.net()) };
+        drop(section);
         if net.is_null() {
             return Err(ENODEV);
         }
@@ -104,14 +128,39 @@ impl NetDevice {
 
     /// Returns the state of the netdev.
     pub fn info(&self) -> NetDeviceInfo {
-        // SAFETY: The netdev is valid.
-        unsafe { bindings::roxe_netdev_info(self.as_raw()) }
+        let raw = self.as_raw();
+        // SAFETY: `&self` keeps the netdev and its `addr_len` bytes of address allocated. Others
+        // may change the fields, so each is read as `READ_ONCE` would.
+        unsafe {
+            let mac = match (&raw const (*raw).addr_len).read_volatile() {
+                6 => (*raw).dev_addr.cast::<[u8; 6]>().read_volatile(),
+                _ => [0; 6],
+            };
+            let mtu = (&raw const (*raw).mtu).read_volatile();
+            let state = (&raw const (*raw).reg_state).read_volatile();
+            NetDeviceInfo {
+                ifindex: (&raw const (*raw).ifindex).read_volatile() as u32,
+                roce_mtu: bindings::roxe_iboe_get_mtu(mtu as c_int),
+                registered: u32::from(state) == bindings::ROXE_NETREG_REGISTERED,
+                vlan: bindings::roxe_is_vlan_dev(raw),
+                up: bindings::roxe_netif_running(raw),
+                active: bindings::roxe_ib_get_curr_port_state(raw) == bindings::IB_PORT_ACTIVE,
+                has_mac: mac != [0; 6],
+                mac,
+            }
+        }
     }
 
     /// Returns the speed of the link in Mb/s, if it is known.
     pub fn speed(&self, _rtnl: &Rtnl) -> Option<u32> {
-        // SAFETY: The netdev is valid, and we hold the RTNL.
-        Some(unsafe { bindings::roxe_netdev_speed(self.as_raw()) }).filter(|speed| *speed != 0)
+        if !self.info().registered {
+            return None;
+        }
+        let mut settings = bindings::ethtool_link_ksettings::default();
+        // SAFETY: `_rtnl` is the lock that ethtool needs, and keeps the netdev registered.
+        to_result(unsafe { bindings::__ethtool_get_link_ksettings(self.as_raw(), &mut settings) })
+            .ok()?;
+        Some(settings.base.speed).filter(|speed| ![0, bindings::ROXE_SPEED_UNKNOWN].contains(speed))
     }
 
     /// Joins or leaves a multicast group, with IGMP or MLD.
@@ -119,14 +168,24 @@ impl NetDevice {
         match group {
             IpAddr::V4(group) => {
                 let group = u32::from_ne_bytes(group.octets());
-                // SAFETY: The netdev is valid, and we hold the RTNL.
-                unsafe { bindings::roxe_mc4_membership(self.as_raw(), group, join) };
+                // SAFETY: `_rtnl` guards the netdev's IPv4 state and its groups.
+                unsafe {
+                    match bindings::roxe_in_dev_get_rtnl(self.as_raw()) {
+                        state if state.is_null() => {}
+                        state if join => bindings::ip_mc_inc_group(state, group),
+                        state => bindings::roxe_ip_mc_dec_group(state, group),
+                    }
+                }
                 Ok(())
             }
             IpAddr::V6(group) => {
                 let group = in6_addr(group);
-                // SAFETY: The netdev and the address are valid.
-                to_result(unsafe { bindings::roxe_mc6_membership(self.as_raw(), &group, join) })
+                let change = match join {
+                    true => bindings::ipv6_dev_mc_inc,
+                    false => bindings::ipv6_dev_mc_dec,
+                };
+                // SAFETY: `&self` holds the netdev, and both functions fail if it has no IPv6.
+                to_result(unsafe { change(self.as_raw(), &group) })
             }
         }
     }

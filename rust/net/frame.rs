@@ -2,7 +2,12 @@
 
 //! Packets being built, from their IP header on.
 
-use super::skb::Owned;
+use super::skb::{
+    fragments,
+    ip_header_len,
+    Owned,
+    UDP_HEADER_LEN, //
+};
 use crate::{
     bindings,
     mem::Range, //
@@ -13,7 +18,64 @@ use core::{
     ptr::NonNull,
     slice, //
 };
-use kernel::page::PAGE_SIZE;
+use kernel::{
+    ffi::c_int,
+    page::PAGE_SIZE, //
+};
+
+/// How the memory of a frame is allocated.
+const GFP: bindings::gfp_t = kernel::bindings::GFP_ATOMIC | kernel::bindings::__GFP_NOWARN;
+/// The room for link-layer headers before a frame, as `NET_SKB_PAD` leaves it.
+const HEADROOM: u32 = bindings::ROXE_SMP_CACHE_BYTES as u32;
+
+/// Allocates an empty skb for `len` bytes. A small one comes from the CPU's page fragments.
+#[inline]
+fn allocate(len: u16) -> Option<Owned> {
+    const LINE: u32 = bindings::ROXE_SMP_CACHE_BYTES as u32;
+
+    let lines = |size: u32| size.wrapping_add(LINE - 1) & !(LINE - 1);
+    let len = HEADROOM.wrapping_add(len.into());
+    let size = lines(len).wrapping_add(lines(size_of::<bindings::skb_shared_info>() as u32));
+    // SAFETY: Either way the skb has room for `len` bytes and its shared information, and so for
+    // the headroom. `build_skb` takes the fragment over only if it succeeds.
+    unsafe {
+        let skb = if size as usize > PAGE_SIZE {
+            bindings::roxe_alloc_skb(len, GFP)
+        } else {
+            let head = NonNull::new(bindings::roxe_netdev_alloc_frag(size))?.as_ptr();
+            let skb = bindings::build_skb(head, size);
+            if skb.is_null() {
+                bindings::roxe_skb_free_frag(head);
+            }
+            skb
+        };
+        let owned = Owned(NonNull::new(skb)?);
+        (*skb).data = (*skb).data.add(HEADROOM as usize);
+        (*skb).tail = (*skb).tail.wrapping_add(HEADROOM);
+        Some(owned)
+    }
+}
+
+/// Allocates a fragment for some of `wanted` bytes, and returns it with its address. A few bytes
+/// come from the CPU's page fragments, which are reused without being cleared.
+#[inline]
+fn new_fragment(wanted: u32) -> Option<(bindings::page_frag, *mut u8)> {
+    let mut fragment = bindings::page_frag::default();
+    // SAFETY: Neither allocator is asked for more than a page, and each gives us a reference to a
+    // page of the direct map. An empty `page_frag` is refilled from the start of a new page.
+    unsafe {
+        if wanted as usize > 4 * PAGE_SIZE {
+            return bindings::skb_page_frag_refill(PAGE_SIZE as u32, &mut fragment, GFP)
+                .then(|| (fragment, bindings::roxe_page_address(fragment.page).cast()));
+        }
+        fragment.size = wanted.min(PAGE_SIZE as u32);
+        let address = NonNull::new(bindings::roxe_netdev_alloc_frag(fragment.size))?.as_ptr();
+        fragment.page = bindings::roxe_virt_to_head_page(address);
+        let start = bindings::roxe_page_address(fragment.page);
+        fragment.offset = (address as usize).wrapping_sub(start as usize) as u32;
+        Some((fragment, address.cast()))
+    }
+}
 
 /// A packet being built, or a batch of them behind one IP and one UDP header.
 ///
@@ -42,12 +104,11 @@ impl Frame {
     /// Allocates a head of `head_len` bytes, for a frame that is `expected` to grow that long.
     #[inline]
     pub fn new(head_len: u16, expected: u16) -> Option<Self> {
-        // SAFETY: The helper only allocates.
-        let skb = NonNull::new(unsafe { bindings::roxe_skb_alloc(head_len.into()) })?;
-        // SAFETY: The skb has that much room.
-        let head = unsafe { bindings::skb_put(skb.as_ptr(), head_len.into()) }.cast();
+        let skb = allocate(head_len)?;
+        // SAFETY: `allocate` has left that much room.
+        let head = unsafe { bindings::skb_put(skb.0.as_ptr(), head_len.into()) }.cast();
         Some(Self {
-            skb: Owned(skb),
+            skb,
             head,
             next: head,
             head_len,
@@ -65,10 +126,28 @@ impl Frame {
             rest => rest.into(),
         };
         let most = u16::MAX.checked_sub(self.len).filter(|most| *most > 0)?;
-        let mut len = wanted.min(most.into()) as u32;
-        // SAFETY: The skb is ours and full, and `len` is not 0. The helper can only lower it.
-        let room = unsafe { bindings::roxe_skb_extend(self.skb.0.as_ptr(), &mut len) };
-        (self.next, self.room) = (NonNull::new(room)?.as_ptr().cast(), len as u16);
+        let wanted = wanted.min(most.into()) as u32;
+        let (bindings::page_frag { page, offset, size }, address) = new_fragment(wanted)?;
+        let (skb, len) = (self.skb.0.as_ptr(), wanted.min(size) as c_int);
+        // SAFETY: By the invariant the skb is ours alone, and with no room left it ends where the
+        // frame does. It takes our reference to the page only for a new fragment, which it has a
+        // slot for.
+        unsafe {
+            let count = fragments(skb).len() as c_int;
+            let joins = fragments(skb).last().is_some_and(|last| {
+                last.netmem == page as usize && last.offset.wrapping_add(last.len) == offset
+            });
+            if joins {
+                bindings::skb_coalesce_rx_frag(skb, count.wrapping_sub(1), len, size);
+                bindings::roxe_put_page(page);
+            } else if count < bindings::ROXE_MAX_SKB_FRAGS {
+                bindings::roxe_skb_add_rx_frag(skb, count, page, offset as c_int, len, size);
+            } else {
+                bindings::roxe_put_page(page);
+                return None;
+            }
+        }
+        (self.next, self.room) = (address, len as u16);
         Some(())
     }
 
@@ -143,7 +222,7 @@ impl Frame {
         let len = len.min(self.len);
         if len < self.len || self.room > 0 {
             // SAFETY: The skb is ours. It is no clone, so what stays does not move.
-            if unsafe { bindings::roxe_skb_trim(self.skb.0.as_ptr(), len.into()) } != 0 {
+            if unsafe { bindings::roxe_pskb_trim(self.skb.0.as_ptr(), len.into()) } != 0 {
                 return None;
             }
         }
@@ -159,11 +238,13 @@ impl Frame {
         mut self,
         ipv6: bool,
     ) -> Option<(*mut bindings::sk_buff, Option<NonZeroU16>)> {
-        let headers: u16 = match (self.head().first()?, ipv6) {
-            (0x45, false) => 28,
-            (0x60..=0x6f, true) => 48,
-            _ => return None,
-        };
+        if !matches!(
+            (self.head().first()?, ipv6),
+            (0x45, false) | (0x60..=0x6f, true)
+        ) {
+            return None;
+        }
+        let headers = ip_header_len(ipv6).wrapping_add(UDP_HEADER_LEN);
         let (payload, batch) = (self.len.checked_sub(headers)?, self.batch);
         (self.room == 0 && self.head_len >= headers && batch.is_none_or(|b| payload > b.get()))
             .then(|| (ManuallyDrop::new(self.skb).0.as_ptr(), batch))

@@ -3,7 +3,9 @@
 //! An endpoint's hold on its netdev, through which it sends.
 
 use super::{
+    batch,
     route::Routes,
+    skb::ip_header_len,
     Flow,
     Frame,
     NetDevice,
@@ -11,6 +13,7 @@ use super::{
 };
 use crate::{
     bindings,
+    compat::layout,
     sync::{
         Bh,
         RcuCell, //
@@ -34,6 +37,31 @@ pub enum Undelivered {
     Full,
     /// The stack refused it, for its size or by a firewall rule.
     Refused,
+}
+
+/// Makes an skb ready for `ip_local_out` or `ip6_local_out`.
+///
+/// # Safety
+///
+/// `skb` comes from [`Frame::into_raw`] for this family, and `dst` is a valid route of the same.
+#[inline]
+unsafe fn address(skb: *mut bindings::sk_buff, dst: *mut bindings::dst_entry, ipv6: bool, tos: u8) {
+    let protocol = match ipv6 {
+        true => bindings::ETH_P_IPV6,
+        false => bindings::ETH_P_IP,
+    };
+    let class = (u32::from(tos) & bindings::IPTOS_TOS_MASK) as usize / 2;
+    // SAFETY: By the safety requirements the skb is ours alone, starts with its IP header and has
+    // no route yet. The table of priorities is constant.
+    unsafe {
+        let start = ((*skb).data as usize).wrapping_sub((*skb).head as usize) as u16;
+        let headers = &mut *layout::skb_headers(skb);
+        headers.network_header = start;
+        headers.transport_header = start.wrapping_add(ip_header_len(ipv6));
+        headers.protocol = (protocol as u16).to_be();
+        headers.priority = bindings::ip_tos2prio.get(class).map_or(0, |p| (*p).into());
+        bindings::roxe_skb_dst_set(skb, bindings::roxe_dst_clone(dst));
+    }
 }
 
 /// What must not outlive the netdev's stay in its namespace.
@@ -84,7 +112,7 @@ impl Port {
         let attachment = self.0.get(bh);
         let dst = attachment.and_then(|attachment| attachment.routes.get(bh, flow));
         // SAFETY: The route is valid until the next look-up on this CPU.
-        dst.is_some_and(|dst| unsafe { bindings::roxe_dst_takes_batches(dst.as_ptr()) })
+        dst.is_some_and(|dst| unsafe { batch::route_takes(dst.as_ptr()) })
     }
 
     /// Sends a complete IP packet that belongs to `flow`. The stack does not change its ID, and
@@ -97,9 +125,9 @@ impl Port {
         // SAFETY: The skb is ours and holds a whole packet of the route's family. The route is
         // valid until the skb has its own reference, and the namespace for the read-side section.
         let status = unsafe {
-            bindings::roxe_skb_address(skb, dst.as_ptr(), ipv6, flow.traffic_class);
+            address(skb, dst.as_ptr(), ipv6, flow.traffic_class);
             if let Some(size) = batch {
-                bindings::roxe_skb_batch(skb, size.get());
+                batch::declare(skb, ipv6, size);
             }
             match ipv6 {
                 true => bindings::ip6_local_out(routes.net(), no_socket, skb),

@@ -13,13 +13,17 @@ use crate::{
 use core::{
     cell::UnsafeCell,
     net::Ipv6Addr,
-    ptr::NonNull, //
+    ptr::{
+        self,
+        NonNull, //
+    },
 };
 use kernel::{
     cpu::{
         nr_cpu_ids,
         CpuId, //
     },
+    error::from_err_ptr,
     prelude::*,
 };
 
@@ -57,37 +61,73 @@ impl Route {
     ///
     /// `net` is a live namespace that outlives the route, and has IPv6 if the flow needs it.
     unsafe fn find(net: *mut bindings::net, flow: Flow) -> Option<Self> {
-        let (oif, class) = (flow.ifindex as c_int, flow.traffic_class);
-        let route = |dst, cookie| NonNull::new(dst).map(|dst| Self { flow, dst, cookie });
+        let oif = flow.ifindex as c_int;
+        let common = |oif| bindings::flowi_common {
+            flowic_oif: oif,
+            flowic_proto: bindings::ROXE_IPPROTO_UDP,
+            ..Default::default()
+        };
         if flow.is_ipv6() {
-            let (from, to) = (in6_addr(flow.source), in6_addr(flow.destination));
-            let mut cookie = 0;
-            // SAFETY: The namespace is live and has IPv6, and the pointers are valid.
-            let dst = unsafe { bindings::roxe_route6(net, oif, &from, &to, class, &mut cookie) };
-            return route(dst, cookie);
+            // SAFETY: By the safety requirements. The look-up returns an error, or a reference to
+            // the `dst_entry` that starts an `rt6_info`.
+            return unsafe {
+                let mut key = bindings::flowi6 {
+                    __fl_common: common(oif),
+                    saddr: in6_addr(flow.source),
+                    daddr: in6_addr(flow.destination),
+                    flowlabel: bindings::roxe_ip6_make_flowinfo(flow.traffic_class.into(), 0),
+                    ..Default::default()
+                };
+                let dst = bindings::ip6_dst_lookup_flow(net, ptr::null(), &mut key, ptr::null());
+                let dst = NonNull::new(from_err_ptr(dst).ok()?)?;
+                let cookie = bindings::roxe_rt6_get_cookie(dst.as_ptr().cast());
+                Some(Self { flow, dst, cookie })
+            };
         }
 
-        let [from, to] = [flow.source, flow.destination].map(|a| (a.to_bits() as u32).to_be());
+        let [saddr, daddr] = [flow.source, flow.destination].map(|a| (a.to_bits() as u32).to_be());
         let through = |oif| {
-            // SAFETY: The namespace is live.
-            let dst = unsafe { bindings::roxe_route4(net, oif, from, to, class) };
-            route(dst, 0)
+            let mut key = bindings::flowi4 {
+                __fl_common: common(oif),
+                saddr,
+                daddr,
+                ..Default::default()
+            };
+            // SAFETY: By the safety requirements. The look-up returns an error, or a reference to
+            // an `rtable`, which starts with its `dst_entry`.
+            unsafe {
+                key.__fl_common.flowic_dscp =
+                    bindings::roxe_inet_dsfield_to_dscp(flow.traffic_class);
+                let table = bindings::ip_route_output_flow(net, &mut key, ptr::null());
+                let dst = NonNull::new(from_err_ptr(table).ok()?)?.cast();
+                let local = (*table).rt_type == bindings::ROXE_RTN_LOCAL;
+                let cookie = 0;
+                Some((Self { flow, dst, cookie }, local))
+            }
         };
         // Bound to a netdev, IPv4 would send to another netdev's address over the wire, where the
         // host then refuses its own source address.
-        through(0)
-            // SAFETY: The route is a valid IPv4 one.
-            .filter(|route| unsafe { bindings::roxe_route4_is_local(route.dst.as_ptr()) })
-            .or_else(|| through(oif))
+        let local = through(0).filter(|(_, local)| *local);
+        local.or_else(|| through(oif)).map(|(route, _)| route)
+    }
+
+    #[inline]
+    fn is_current(&self) -> bool {
+        let dst = self.dst.as_ptr();
+        // SAFETY: By the invariant we hold the route, and its namespace holds its operations.
+        // Others may mark it obsolete, so that is read as `READ_ONCE` would.
+        unsafe {
+            (&raw const (*dst).obsolete).read_volatile() == 0
+                || (*(*dst).ops)
+                    .check
+                    .is_some_and(|check| !check(dst, self.cookie).is_null())
+        }
     }
 
     #[inline(always)]
     fn serves(&self, flow: &Flow) -> bool {
         // A multicast route says whether the host is a member, and a join does not outdate it.
-        self.flow == *flow
-            && !flow.destination.to_canonical().is_multicast()
-            // SAFETY: We hold a reference to the route.
-            && unsafe { bindings::roxe_dst_is_current(self.dst.as_ptr(), self.cookie) }
+        self.flow == *flow && !flow.destination.to_canonical().is_multicast() && self.is_current()
     }
 }
 

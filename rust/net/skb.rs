@@ -4,13 +4,26 @@
 
 use crate::{
     bindings,
+    compat::layout,
     mem::Range, //
 };
 use core::{
     cell::Cell,
     num::NonZeroU16,
-    ptr::NonNull, //
+    ptr::NonNull,
+    slice, //
 };
+
+pub(super) const UDP_HEADER_LEN: u16 = size_of::<bindings::udphdr>() as u16;
+
+/// Returns the length of an IP header without options.
+#[inline]
+pub(super) const fn ip_header_len(ipv6: bool) -> u16 {
+    match ipv6 {
+        true => 40,
+        false => 20,
+    }
+}
 
 /// # Invariants
 ///
@@ -24,62 +37,170 @@ impl Drop for Owned {
     }
 }
 
+/// Returns what an skb shares with its clones.
+///
+/// # Safety
+///
+/// `skb` is valid.
+#[inline]
+pub(super) unsafe fn shared_info(skb: *mut bindings::sk_buff) -> *mut bindings::skb_shared_info {
+    // SAFETY: It follows the head's data in one allocation. With 64 bits, `end` is an offset.
+    unsafe { (*skb).head.add((*skb).end as usize).cast() }
+}
+
+/// Returns the page fragments of an skb.
+///
+/// # Safety
+///
+/// `skb` is valid, and its fragments do not change during `'a`.
+#[inline]
+pub(super) unsafe fn fragments<'a>(skb: *mut bindings::sk_buff) -> &'a [bindings::skb_frag_t] {
+    // SAFETY: By the safety requirements. The first `nr_frags` are initialised.
+    unsafe {
+        let shared = shared_info(skb);
+        slice::from_raw_parts(
+            (&raw const (*shared).frags).cast(),
+            (*shared).nr_frags.into(),
+        )
+    }
+}
+
+/// Contiguous bytes of an skb, from offset `start` up to `end`.
+#[derive(Clone, Copy)]
+pub(super) struct Piece {
+    pub(super) data: *const u8,
+    start: u32,
+    pub(super) end: u32,
+}
+
+impl Piece {
+    #[inline]
+    fn new(data: *const u8, start: u32, len: u32) -> Self {
+        let end = start.wrapping_add(len);
+        Self { data, start, end }
+    }
+
+    /// Returns the head of an skb whose bytes count from `start`.
+    ///
+    /// # Safety
+    ///
+    /// `skb` is valid.
+    #[inline]
+    pub(super) unsafe fn head(skb: *mut bindings::sk_buff, start: u32) -> Self {
+        // SAFETY: By the safety requirements.
+        unsafe { Self::new((*skb).data, start, (*skb).len.wrapping_sub((*skb).data_len)) }
+    }
+
+    /// Returns the piece that has the byte at `offset`, if that can be read.
+    ///
+    /// # Safety
+    ///
+    /// `skb` is valid, and does not change meanwhile.
+    #[inline]
+    unsafe fn find(mut skb: *mut bindings::sk_buff, offset: u32) -> Option<Self> {
+        let mut start = 0;
+        // SAFETY: By the safety requirements, which cover the skbs on its fragment list too.
+        unsafe {
+            loop {
+                let head = Self::head(skb, start);
+                if offset < head.end {
+                    return Some(head);
+                }
+                start = head.end;
+                for fragment in fragments(skb) {
+                    if offset.wrapping_sub(start) < fragment.len {
+                        let data = NonNull::new(bindings::roxe_skb_frag_address_safe(fragment))?;
+                        return Some(Self::new(data.as_ptr().cast(), start, fragment.len));
+                    }
+                    start = start.wrapping_add(fragment.len);
+                }
+                skb = NonNull::new((*shared_info(skb)).frag_list)?.as_ptr();
+                while offset.wrapping_sub(start) >= (*skb).len {
+                    start = start.wrapping_add((*skb).len);
+                    skb = NonNull::new(layout::skb_next(skb))?.as_ptr();
+                }
+            }
+        }
+    }
+}
+
 /// A received packet, or a batch of them behind one IP and one UDP header.
 ///
 /// # Invariants
 ///
-/// - `info` describes `skb`, whose data does not move. Its netdev pointer is only compared.
-/// - `piece` is a piece of `skb`, or empty.
+/// The data of `skb` does not move, and `piece` is a piece of it.
 pub struct Skb {
     skb: Owned,
-    info: bindings::roxe_skb_info,
+    /// The netdev that it came in on, or the one under it if that is a VLAN. Only to compare.
+    real_device: *mut bindings::net_device,
+    ifindex: Option<u32>,
+    len: u32,
+    batch: Option<NonZeroU16>,
     /// The piece that was read last, which most likely has the next bytes too.
-    piece: Cell<bindings::roxe_skb_piece>,
+    piece: Cell<Piece>,
 }
 
 impl Skb {
+    /// Takes an skb from a UDP tunnel, and moves its start back to its IP header.
+    ///
     /// # Safety
     ///
     /// `skb` was given to an `encap_rcv` callback that is still running, and is ours.
     pub(super) unsafe fn from_tunnel(skb: NonNull<bindings::sk_buff>) -> Self {
-        // SAFETY: The IP header is in the skb's head, and its netdev is valid in the callback.
-        let info = unsafe { bindings::roxe_skb_received(skb.as_ptr()) };
-        Self {
-            skb: Owned(skb),
-            info,
-            piece: Cell::new(info.head),
+        let raw = skb.as_ptr();
+        // SAFETY: By the safety requirements the skb is ours to change, its IP header is in its
+        // head before `data`, and the receive path's RCU section holds its netdev.
+        unsafe {
+            let offset = (*layout::skb_headers(raw)).network_header;
+            let header = (*raw).head.add(offset.into());
+            let pulled = ((*raw).data as usize).wrapping_sub(header as usize) as u32;
+            ((*raw).data, (*raw).len) = (header, (*raw).len.wrapping_add(pulled));
+
+            let (dev, shared) = (layout::skb_dev(raw), shared_info(raw));
+            let loopback = (&raw const (*dev).flags).read_volatile() & bindings::IFF_LOOPBACK != 0;
+            let is_batch = (*shared).gso_type & bindings::ROXE_SKB_GSO_UDP_L4 != 0;
+            Self {
+                skb: Owned(skb),
+                real_device: match bindings::roxe_is_vlan_dev(dev) {
+                    true => bindings::roxe_vlan_dev_real_dev(dev),
+                    false => dev,
+                },
+                ifindex: (!loopback).then(|| (&raw const (*dev).ifindex).read_volatile() as u32),
+                len: (*raw).len,
+                batch: NonZeroU16::new((*shared).gso_size).filter(|_| is_batch),
+                piece: Cell::new(Piece::head(raw, 0)),
+            }
         }
     }
 
     pub(super) fn real_device(&self) -> *mut bindings::net_device {
-        self.info.real_dev
+        self.real_device
     }
 
     /// Returns the index of the netdev that the packet came in on, or `None` for loopback.
     pub fn ifindex(&self) -> Option<u32> {
-        (!self.info.loopback).then_some(self.info.ifindex)
+        self.ifindex
     }
 
     /// Returns the length in bytes.
     pub fn size(&self) -> u32 {
-        self.info.len
+        self.len
     }
 
     /// Returns the size of the datagrams of a batch. The last may be shorter.
     pub fn batch(&self) -> Option<NonZeroU16> {
-        NonZeroU16::new(self.info.batch)
+        self.batch
     }
 
     /// Returns the contiguous bytes from `offset` on, which are one at least and `most` at most.
     #[inline(always)]
     fn piece(&self, offset: u32, most: u32) -> Option<Range<'_>> {
-        let has = |piece: bindings::roxe_skb_piece| (piece.start..piece.end).contains(&offset);
-        if !has(self.piece.get()) {
-            // SAFETY: The skb is valid.
-            let found = unsafe { bindings::roxe_skb_piece(self.skb.0.as_ptr(), offset) };
-            self.piece.set(found);
+        let mut piece = self.piece.get();
+        if !(piece.start..piece.end).contains(&offset) {
+            // SAFETY: By the invariants we own the skb, and its data stays in place.
+            piece = unsafe { Piece::find(self.skb.0.as_ptr(), offset) }?;
+            self.piece.set(piece);
         }
-        let piece = Some(self.piece.get()).filter(|piece| has(*piece))?;
         let skip = offset.wrapping_sub(piece.start) as usize;
         let len = piece.end.wrapping_sub(offset).min(most) as usize;
         // SAFETY: The bytes lie in a piece of the skb, which lives as long as `self`. Without

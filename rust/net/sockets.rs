@@ -17,10 +17,13 @@ use crate::{
 };
 use core::{
     iter,
-    ptr::NonNull, //
+    ptr::{
+        self,
+        NonNull, //
+    },
 };
 use kernel::{
-    error::from_err_ptr,
+    error::to_result,
     prelude::*,
     sync::Arc, //
 };
@@ -34,11 +37,11 @@ pub(super) struct Receiver<T> {
 
 /// # Invariants
 ///
-/// The value owns the tunnel socket, whose namespace is live. `batches` is null, or what
-/// `roxe_batches_keep` returned for it.
+/// The value owns the UDP socket, whose namespace is live.
 struct Socket {
     sock: NonNull<bindings::sock>,
-    batches: *mut c_void,
+    #[cfg(CONFIG_NETFILTER)]
+    batches: Option<super::batch::Hook>,
 }
 
 // SAFETY: A socket may be released from any task.
@@ -47,13 +50,61 @@ unsafe impl Send for Socket {}
 // SAFETY: There is no shared access.
 unsafe impl Sync for Socket {}
 
+impl Socket {
+    /// Binds a tunnel socket. May sleep.
+    ///
+    /// # Safety
+    ///
+    /// `net` is live until the value is dropped, and the callbacks of `tunnel` are valid with its
+    /// user data for a grace period longer.
+    unsafe fn bind(
+        net: *mut bindings::net,
+        port: u16,
+        ipv6: bool,
+        tunnel: &mut bindings::udp_tunnel_sock_cfg,
+    ) -> Result<Self> {
+        let mut config = bindings::udp_port_cfg {
+            family: match ipv6 {
+                true => bindings::AF_INET6,
+                false => bindings::AF_INET,
+            } as u8,
+            local_udp_port: port.to_be(),
+            ..Default::default()
+        };
+        config.set_ipv6_v6only(ipv6.into());
+        let mut socket = ptr::null_mut();
+        // SAFETY: By the safety requirements. On success `socket` is a new UDP socket.
+        unsafe {
+            to_result(bindings::roxe_udp_sock_create(
+                net,
+                &mut config,
+                &mut socket,
+            ))?;
+            let sock = bindings::roxe_socket_sk(socket);
+            #[cfg_attr(not(CONFIG_NETFILTER), expect(unused_mut))]
+            let mut this = Self {
+                sock: NonNull::new(sock).ok_or(ENOMEM)?,
+                #[cfg(CONFIG_NETFILTER)]
+                batches: None,
+            };
+            bindings::setup_udp_tunnel_sock(net, sock, tunnel);
+            #[cfg(CONFIG_NETFILTER)]
+            {
+                this.batches = Some(super::batch::Hook::new(net, port, ipv6)?);
+                bindings::roxe_udp_set_accept_l4(sock);
+            }
+            Ok(this)
+        }
+    }
+}
+
 impl Drop for Socket {
     fn drop(&mut self) {
-        // SAFETY: We own the socket and its hook. The release clears its user data.
-        unsafe {
-            bindings::roxe_batches_split(self.sock.as_ptr(), self.batches);
-            bindings::udp_tunnel_sock_release(self.sock.as_ptr());
-        }
+        // While the socket holds the port, no one else can receive what the hook marks.
+        #[cfg(CONFIG_NETFILTER)]
+        drop(self.batches.take());
+        // SAFETY: By the invariant we own the socket. The release clears its user data.
+        unsafe { bindings::udp_tunnel_sock_release(self.sock.as_ptr()) };
     }
 }
 
@@ -86,20 +137,9 @@ impl<T: Endpoint> Sockets<T> {
             encap_rcv: Some(Self::receive),
             ..Default::default()
         };
-        let mut bind = |ipv6| -> Result<Socket> {
-            // SAFETY: The namespace is live.
-            let sock = from_err_ptr(unsafe { bindings::roxe_udp_bind(net, T::UDP_PORT, ipv6) })?;
-            let mut socket = Socket {
-                sock: NonNull::new(sock).ok_or(ENOMEM)?,
-                batches: core::ptr::null_mut(),
-            };
-            // SAFETY: The socket is a new UDP one, and the user data is what `receive` expects.
-            socket.batches = from_err_ptr(unsafe {
-                bindings::setup_udp_tunnel_sock(net, sock, &mut config);
-                bindings::roxe_batches_keep(sock)
-            })?;
-            Ok(socket)
-        };
+        // SAFETY: By the safety requirements. The user data is what `receive` expects, and by the
+        // invariant it outlives the sockets by a grace period.
+        let mut bind = |ipv6| unsafe { Socket::bind(net, T::UDP_PORT, ipv6, &mut config) };
         this.ipv4 = Some(bind(false)?);
         this.ipv6 = match bind(true) {
             Err(error) if error == EAFNOSUPPORT => None,

@@ -27,6 +27,7 @@ use super::{
     },
     qp,
     srq,
+    sysfs,
     verbs::{
         DeviceAttributes,
         PortAttributes, //
@@ -194,7 +195,7 @@ pub(super) unsafe fn attach<D: Device>(raw: *mut bindings::ib_device, attached: 
         owner: D::Module::THIS_MODULE.as_ptr().cast(),
         driver_id: D::DRIVER_ID,
         uverbs_abi_ver: D::ABI_VERSION,
-        device_group: &raw const bindings::roxe_device_group,
+        device_group: &raw const sysfs::GROUP,
         add_gid: Some(add_gid::<D>),
         dealloc_driver: Some(dealloc_driver::<D>),
         del_gid: Some(del_gid::<D>),
@@ -225,7 +226,8 @@ pub(super) unsafe fn attach<D: Device>(raw: *mut bindings::ib_device, attached: 
         (*raw).uverbs_cmd_mask |= 1 << bindings::IB_USER_VERBS_CMD_POST_SEND
             | 1 << bindings::IB_USER_VERBS_CMD_REQ_NOTIFY_CQ;
         copy_text(&mut (*raw).node_desc, D::DESCRIPTION);
-        bindings::roxe_ib_device_prepare(raw);
+        (*raw).num_comp_vectors = bindings::roxe_num_possible_cpus() as c_int;
+        bindings::roxe_ib_mark_name_assigned_by_user(raw);
         DeviceObject::data_ptr(raw).write(RcuCell::new(Some(attached)));
         bindings::ib_set_device_ops(raw, &ops);
     }

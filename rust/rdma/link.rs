@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     bindings,
+    compat::ib_core,
     sync::WorkQueue, //
 };
 use core::ptr;
@@ -66,8 +67,8 @@ impl Links {
     /// the copy's last uevent goes to a freed socket.
     pub(super) fn outwait_removals(&self) {
         for link in self.list.lock().iter() {
-            // SAFETY: The link holds a reference to the device.
-            unsafe { bindings::roxe_ib_device_outwait_removal(link.raw) };
+            // SAFETY: By its invariant the link holds a reference to the device.
+            unsafe { ib_core::outwait_removal(link.raw) };
         }
     }
 }
@@ -188,7 +189,7 @@ impl WorkItem for Link {
 #[pinned_drop]
 impl PinnedDrop for Link {
     fn drop(self: Pin<&mut Self>) {
-        // SAFETY: We own a reference.
+        // SAFETY: By the invariant we own a reference.
         unsafe { bindings::roxe_ib_device_put(self.raw) };
     }
 }

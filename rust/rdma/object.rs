@@ -9,7 +9,7 @@ use kernel::{
 };
 
 /// The one port of a device.
-pub(super) const PORT: u32 = 1;
+pub(crate) const PORT: u32 = 1;
 
 /// A core structure `C` with the driver's `T` behind it.
 ///

@@ -383,7 +383,9 @@ unsafe extern "C" fn post_send<D: Device>(
             return status(qp.doorbell());
         }
         let datagram = matches!((*raw).qp_type, bindings::IB_QPT_UD | bindings::IB_QPT_GSI);
-        SendList::post(first, bad, (*send_queue, datagram), |list| qp.post_send(list))
+        SendList::post(first, bad, (*send_queue, datagram), |list| {
+            qp.post_send(list)
+        })
     }
 }
 
@@ -411,7 +413,11 @@ unsafe extern "C" fn attach_mcast<D: Device>(
     _lid: u16,
 ) -> c_int {
     // SAFETY: By the contract. The GID may lie unaligned in the user's command.
-    status(unsafe { QpObject::<D>::data(raw).qp.attach(group.cast::<[u8; 16]>().read().into()) })
+    status(unsafe {
+        QpObject::<D>::data(raw)
+            .qp
+            .attach(group.cast::<[u8; 16]>().read().into())
+    })
 }
 
 /// # Safety
@@ -423,5 +429,9 @@ unsafe extern "C" fn detach_mcast<D: Device>(
     _lid: u16,
 ) -> c_int {
     // SAFETY: By the contract. The GID may lie unaligned in the user's command.
-    status(unsafe { QpObject::<D>::data(raw).qp.detach(group.cast::<[u8; 16]>().read().into()) })
+    status(unsafe {
+        QpObject::<D>::data(raw)
+            .qp
+            .detach(group.cast::<[u8; 16]>().read().into())
+    })
 }

@@ -15,6 +15,7 @@ use super::{
 };
 use crate::{
     bindings,
+    compat::ib_core,
     net::{
         ExitHook,
         NetDevice, //
@@ -104,9 +105,7 @@ impl<D: Device> Registration<D> {
         self.types.reserve(1, GFP_KERNEL)?;
         // SAFETY: The structure is pinned and its list head is zero. If it is registered, it goes
         // into the room reserved above, and lives until it is unregistered.
-        if !unsafe { bindings::roxe_link_register(ops.get()) } {
-            return Err(EBUSY);
-        }
+        unsafe { ib_core::link_register(ops.get()) }?;
         self.types.push_within_capacity(ops).ok();
         Ok(())
     }
@@ -138,7 +137,7 @@ impl<D: Device> Registration<D> {
             let result = unsafe { Self::register(state, raw, name, netdev) };
             if result.is_err() {
                 // SAFETY: The device is not registered, so it is still ours.
-                unsafe { bindings::roxe_ib_device_discard(raw) };
+                unsafe { ib_core::discard(raw) };
             }
             result
         }))

@@ -8,7 +8,10 @@ use core::{
     marker::PhantomData,
     ptr::NonNull, //
 };
-use kernel::prelude::*;
+use kernel::{
+    cpu::nr_cpu_ids,
+    prelude::*, //
+};
 
 /// `N` counters that CPUs add to without sharing a cache line.
 ///
@@ -28,8 +31,11 @@ unsafe impl<const N: usize> Sync for PerCpuCounters<N> {}
 impl<const N: usize> PerCpuCounters<N> {
     /// Allocates counters that start at 0. May sleep.
     pub fn new() -> Result<Self> {
-        // SAFETY: The helper only allocates.
-        let base = unsafe { bindings::roxe_percpu_alloc(N) };
+        let size = N.checked_mul(size_of::<u64>()).ok_or(ENOMEM)?;
+        let flags = kernel::bindings::GFP_KERNEL | kernel::bindings::__GFP_NOWARN;
+        // SAFETY: The allocator checks the size and the alignment, and returns null if need be.
+        let base =
+            unsafe { bindings::roxe_percpu_alloc(size, bindings::ROXE_SMP_CACHE_BYTES, flags) };
         let base = NonNull::new(base).ok_or(ENOMEM)?;
         Ok(Self { base })
     }
@@ -48,9 +54,16 @@ impl<const N: usize> PerCpuCounters<N> {
 
     /// Returns the sum of a counter over all CPUs.
     pub fn sum(&self, index: usize) -> u64 {
-        self.counter(index)
-            // SAFETY: `counter` is a per-CPU pointer within the allocation.
-            .map_or(0, |counter| unsafe { bindings::roxe_percpu_sum(counter) })
+        let Some(counter) = self.counter(index) else {
+            return 0;
+        };
+        (0..nr_cpu_ids())
+            // SAFETY: The number is below `nr_cpu_ids`, and so within the mask.
+            .filter(|cpu| unsafe { bindings::roxe_cpu_possible(*cpu) })
+            // SAFETY: Each possible CPU has a copy of the allocation, and changes a counter in it
+            // by single stores.
+            .map(|cpu| unsafe { bindings::roxe_percpu_of(counter, cpu).read_volatile() })
+            .fold(0, u64::wrapping_add)
     }
 
     /// Returns this CPU's copy, which takes additions without a call.
@@ -66,8 +79,8 @@ impl<const N: usize> PerCpuCounters<N> {
 
 impl<const N: usize> Drop for PerCpuCounters<N> {
     fn drop(&mut self) {
-        // SAFETY: We own the allocation.
-        unsafe { bindings::roxe_percpu_free(self.base.as_ptr()) };
+        // SAFETY: By the invariant we own the allocation.
+        unsafe { bindings::free_percpu(self.base.as_ptr().cast()) };
     }
 }
 

@@ -59,9 +59,13 @@ unsafe impl<T: Send + Sync> Sync for Table<T> {}
 impl<T: Send + Sync + 'static> Table<T> {
     /// Creates a table that hands out `numbers`. May sleep.
     pub fn new(numbers: RangeInclusive<u32>) -> Result<Arc<Self>> {
+        // The lock is IRQ-safe because connection management makes AHs in any context.
+        let flags = bindings::ROXE_XA_FLAGS_ALLOC
+            | bindings::ROXE_XA_FLAGS_LOCK_IRQ
+            | bindings::ROXE_XA_FLAGS_ACCOUNT;
         let table = pin_init!(Self {
             // SAFETY: `slot` is valid for writes and pinned.
-            array <- Opaque::ffi_init(|slot| unsafe { bindings::roxe_xa_init(slot) }),
+            array <- Opaque::ffi_init(|slot| unsafe { bindings::roxe_xa_init_flags(slot, flags) }),
             next: Opaque::new(0),
             numbers,
             _owns: PhantomData,
@@ -75,12 +79,13 @@ impl<T: Send + Sync + 'static> Table<T> {
         let mut number = 0;
         // SAFETY: The array is initialised, and the XArray uses `next` under its lock.
         to_result(unsafe {
-            bindings::roxe_xa_reserve_cyclic(
+            bindings::roxe_xa_alloc_cyclic_irq(
                 self.array.get(),
                 &mut number,
-                min,
-                max,
+                ptr::null_mut(),
+                bindings::xa_limit { min, max },
                 self.next.get(),
+                kernel::bindings::GFP_KERNEL,
             )
         })?;
         let table = self.clone();
@@ -89,8 +94,11 @@ impl<T: Send + Sync + 'static> Table<T> {
 
     /// Reserves a given number, or fails with `EBUSY`. May sleep.
     pub fn reserve_exact(self: &Arc<Self>, number: u32) -> Result<Entry<T>> {
-        // SAFETY: The array is initialised.
-        to_result(unsafe { bindings::roxe_xa_reserve_exact(self.array.get(), number) })?;
+        let (index, flags) = (number as usize, kernel::bindings::GFP_KERNEL);
+        // SAFETY: By the invariant the array is initialised. A null entry reserves the slot.
+        to_result(unsafe {
+            bindings::roxe_xa_insert_irq(self.array.get(), index, ptr::null_mut(), flags)
+        })?;
         let table = self.clone();
         Ok(Entry { table, number })
     }
@@ -124,9 +132,13 @@ impl<T: Send + Sync + 'static> Table<T> {
         section: &'a impl ReadSection,
     ) -> Option<(u32, ArcBorrow<'a, T>)> {
         let mut index = from as usize;
+        let filter = match marked {
+            true => bindings::ROXE_XA_MARK_1,
+            false => bindings::ROXE_XA_PRESENT,
+        };
         // SAFETY: The array is initialised, and the node is looked up within the section.
         let value = unsafe {
-            let node = bindings::roxe_xa_find(self.array.get(), &mut index, marked);
+            let node = bindings::xa_find(self.array.get(), &mut index, u32::MAX as usize, filter);
             Self::borrow(node, section)?
         };
         Some((index as u32, value))
@@ -147,8 +159,22 @@ impl<T: Send + Sync + 'static> Table<T> {
 
     /// Marks or unmarks the object with a number, in any context. Removal unmarks it.
     pub fn mark(&self, number: u32, marked: bool) {
-        // SAFETY: The array is initialised.
-        unsafe { bindings::roxe_xa_mark(self.array.get(), number, marked) };
+        let change = match marked {
+            true => bindings::__xa_set_mark,
+            false => bindings::__xa_clear_mark,
+        };
+        // SAFETY: Both functions need only the lock that `locked` holds.
+        self.locked(|array| unsafe { change(array, number as usize, bindings::ROXE_XA_MARK_1) });
+    }
+
+    /// Runs `change` under the array's lock, in any context.
+    fn locked<R>(&self, change: impl FnOnce(*mut bindings::xarray) -> R) -> R {
+        // SAFETY: By the invariant the array is initialised.
+        let flags = unsafe { bindings::roxe_xa_lock_irqsave(self.array.get()) };
+        let result = change(self.array.get());
+        // SAFETY: We took the lock above, with these flags.
+        unsafe { bindings::roxe_xa_unlock_irqrestore(self.array.get(), flags) };
+        result
     }
 
     /// # Safety
@@ -169,7 +195,7 @@ impl<T: Send + Sync + 'static> Table<T> {
 impl<T> PinnedDrop for Table<T> {
     fn drop(self: Pin<&mut Self>) {
         // SAFETY: The array is initialised. It is empty, since every entry holds the table.
-        unsafe { bindings::roxe_xa_destroy(self.array.get()) };
+        unsafe { bindings::xa_destroy(self.array.get()) };
     }
 }
 
@@ -240,9 +266,15 @@ impl<T: Send + Sync + 'static> Entry<T> {
             drop(unsafe { KBox::from_raw(rcu.cast::<Node<T>>()) });
         }
 
-        let array = self.table.array.get();
-        // SAFETY: The array is initialised, and the slot is this entry's.
-        let old = unsafe { bindings::roxe_xa_replace(array, self.number, node.cast()) };
+        let (index, flags) = (self.number as usize, kernel::bindings::GFP_ATOMIC);
+        // SAFETY: `locked` holds the lock. By the table's invariant the slot is this entry's and is
+        // not empty, so the store allocates nothing and cannot return an error.
+        let old = self.table.locked(|array| unsafe {
+            match node.is_null() {
+                true => bindings::__xa_erase(array, index),
+                false => bindings::__xa_store(array, index, node.cast(), flags),
+            }
+        });
         if !old.is_null() {
             // SAFETY: By the table's invariant `old` is a node, and it has just left the array.
             unsafe { bindings::call_rcu(old.cast(), Some(free::<T>)) };

@@ -2,7 +2,10 @@
 
 //! Work queues of the module's own, and stopping delayed work.
 
-use super::RcuCell;
+use super::{
+    system_queue,
+    RcuCell, //
+};
 use crate::bindings;
 use core::ptr::NonNull;
 use kernel::{
@@ -47,21 +50,19 @@ pub struct WorkQueue(RcuCell<Owned>);
 impl WorkQueue {
     /// Creates an unbound queue. With `reclaim`, it makes progress when memory is short. May sleep.
     pub fn new(name: &CStr, reclaim: bool) -> Result<Arc<Self>> {
-        // SAFETY: `name` is a valid string, which the queue copies. The queue is new.
-        unsafe { Self::own(bindings::roxe_alloc_workqueue(name.as_char_ptr(), reclaim)) }
+        let reclaim = if reclaim { bindings::WQ_MEM_RECLAIM } else { 0 };
+        Self::with_flags(name, bindings::WQ_UNBOUND | reclaim)
     }
 
     /// Creates a queue whose work runs in a softirq of the CPU that queued it, and so must not
     /// sleep. May sleep.
     pub fn new_bh(name: &CStr) -> Result<Arc<Self>> {
-        // SAFETY: `name` is a valid string, which the queue copies. The queue is new.
-        unsafe { Self::own(bindings::roxe_alloc_bh_workqueue(name.as_char_ptr())) }
+        Self::with_flags(name, bindings::WQ_BH | bindings::WQ_PERCPU)
     }
 
-    /// # Safety
-    ///
-    /// `queue` is null, or a new work queue.
-    unsafe fn own(queue: *mut c_void) -> Result<Arc<Self>> {
+    fn with_flags(name: &CStr, flags: bindings::wq_flags) -> Result<Arc<Self>> {
+        // SAFETY: A `CStr` is terminated, and the queue keeps only a copy of it.
+        let queue = unsafe { bindings::roxe_alloc_workqueue(name.as_char_ptr(), flags) };
         let queue = Owned(NonNull::new(queue.cast()).ok_or(ENOMEM)?);
         let queue = RcuCell::new(Some(Arc::new(queue, GFP_KERNEL)?));
         Ok(Arc::new(Self(queue), GFP_KERNEL)?)
@@ -119,12 +120,6 @@ unsafe fn cancel_with<T, const ID: u64>(
     }
 }
 
-/// Returns the system's unbound queue. Early 7.3 kernels have no `workqueue::system_dfl`.
-pub fn system_queue() -> &'static kernel::workqueue::Queue {
-    // SAFETY: The kernel creates this queue at boot, and never destroys it.
-    unsafe { kernel::workqueue::Queue::from_raw(kernel::bindings::system_dfl_wq) }
-}
-
 /// Runs delayed work on the system's queue after `delay`, whether or not it was pending.
 ///
 /// Works in any context. If someone queues the work at the same moment, either delay may stand.
@@ -133,7 +128,7 @@ where
     T: WorkItem<ID, Pointer = Arc<T>> + HasDelayedWork<T, ID> + Send + Sync + 'static,
 {
     // `mod_delayed_work` does not say whether disabled work has refused our reference.
-    // SAFETY: That is what the function does.
+    // SAFETY: `cancel_delayed_work` returns `true` only if it has taken the pending work away.
     unsafe { cancel_with(&owner, kernel::bindings::cancel_delayed_work) };
     let _ = system_queue().enqueue_delayed::<_, ID>(owner, delay);
 }
@@ -145,6 +140,6 @@ pub fn disable_delayed_work<T, const ID: u64>(owner: &Arc<T>)
 where
     T: WorkItem<ID, Pointer = Arc<T>> + HasDelayedWork<T, ID>,
 {
-    // SAFETY: That is what the function does.
+    // SAFETY: `disable_delayed_work_sync` returns `true` only if it has taken pending work away.
     unsafe { cancel_with(owner, kernel::bindings::disable_delayed_work_sync) };
 }

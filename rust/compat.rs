@@ -1,0 +1,33 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! All that depends on a kernel's version, or on structures that their owners keep to themselves.
+
+pub(crate) mod ib_core;
+pub(crate) mod layout;
+
+use crate::bindings;
+use kernel::{
+    prelude::*,
+    workqueue::Queue, //
+};
+
+/// Returns the system's unbound queue.
+// Early 7.3 kernels have no `workqueue::system_dfl`.
+pub fn system_queue() -> &'static Queue {
+    // SAFETY: The kernel creates this queue at boot, and never destroys it.
+    unsafe { Queue::from_raw(kernel::bindings::system_dfl_wq) }
+}
+
+/// Returns whether a module is in sysfs.
+///
+/// `find_module` and `module_kset` are not exported, but every module is in the kset of our own.
+pub(crate) fn module_is_present(name: &CStr) -> bool {
+    // SAFETY: Kconfig allows only a module, which joins the kset before its code runs. The look-up
+    // returns null or a reference, and `kobject_put` takes either.
+    unsafe {
+        let this = bindings::roxe_this_module().cast::<kernel::bindings::module>();
+        let found = kernel::bindings::kset_find_obj((*this).mkobj.kobj.kset, name.as_char_ptr());
+        kernel::bindings::kobject_put(found);
+        !found.is_null()
+    }
+}

@@ -1,0 +1,111 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Batches: datagrams of one size that cross the IP stack as one skb, by UDP segmentation offload.
+
+#[cfg(CONFIG_NETFILTER)]
+mod hook;
+
+#[cfg(CONFIG_NETFILTER)]
+pub(super) use self::hook::Hook;
+
+use super::skb::{
+    ip_header_len,
+    shared_info,
+    UDP_HEADER_LEN, //
+};
+use crate::{
+    bindings,
+    compat::layout, //
+};
+use core::{
+    mem::offset_of,
+    num::NonZeroU16,
+    ptr, //
+};
+use kernel::{
+    prelude::*,
+    sync::rcu, //
+};
+
+/// Returns whether a packet socket sees what crosses a netdev.
+///
+/// # Safety
+///
+/// `dev` is valid, and the caller holds the RCU read lock.
+unsafe fn is_tapped(dev: *mut bindings::net_device) -> bool {
+    // SAFETY: By the safety requirements the netdev and its namespace are valid. A list's head is
+    // read as `list_empty` does.
+    unsafe {
+        let in_use =
+            |list: *mut bindings::list_head| (&raw const (*list).next).read_volatile() != list;
+        bindings::dev_nit_active_rcu(dev)
+            || in_use(&raw mut (*dev).ptype_specific)
+            || in_use(bindings::roxe_net_ptype_specific(bindings::roxe_dev_net(
+                dev,
+            )))
+    }
+}
+
+/// Returns whether a route hands an skb straight to another netdev of this host, past no qdisc and
+/// no packet socket. Those would take a batch for one packet, and a NIC would give its datagrams
+/// UDP checksums, and IPv4 IDs of its own choice.
+///
+/// # Safety
+///
+/// `dst` is valid.
+pub(super) unsafe fn route_takes(dst: *mut bindings::dst_entry) -> bool {
+    let _section = rcu::read_lock();
+    // SAFETY: By the safety requirements. `_section` holds the route's netdev, its peer and its
+    // qdisc, and every netdev has a first queue. What others change is read as `READ_ONCE` would.
+    unsafe {
+        #[cfg(CONFIG_XFRM)]
+        if !(*dst).xfrm.is_null() {
+            return false;
+        }
+        let dev = layout::dst_dev(dst);
+        let peer = match (*(*dev).netdev_ops).ndo_get_peer_dev {
+            _ if (&raw const (*dev).flags).read_volatile() & bindings::IFF_LOOPBACK != 0 => dev,
+            Some(get_peer) => get_peer(dev),
+            None => ptr::null_mut(),
+        };
+        !peer.is_null()
+            && (&raw const (*dev).features).read_volatile() & bindings::ROXE_NETIF_F_GSO_UDP_L4 != 0
+            && bindings::roxe_qdisc_txq_has_no_queue((*dev)._tx)
+            && !is_tapped(dev)
+            && (peer == dev || !is_tapped(peer))
+    }
+}
+
+/// Declares what follows the UDP header of an skb to be datagrams of `size` bytes.
+///
+/// # Safety
+///
+/// `skb` comes from [`Frame::into_raw`](super::Frame::into_raw) for this family, and has its
+/// header offsets set.
+pub(super) unsafe fn declare(skb: *mut bindings::sk_buff, ipv6: bool, size: NonZeroU16) {
+    // SAFETY: By the safety requirements the skb is ours alone and shorter than 64 KiB, and its
+    // head has both headers, aligned by the headroom.
+    unsafe {
+        let (ip, offset) = ((*skb).data, ip_header_len(ipv6));
+        let len = ((*skb).len as u16).wrapping_sub(offset);
+        let sum = if ipv6 {
+            let ip = ip.cast::<bindings::in6_addr>().byte_add(8);
+            bindings::roxe_udp_v6_check(c_int::from(len), ip, ip.add(1), 0)
+        } else {
+            let [from, to] = ip.add(12).cast::<[u32; 2]>().read();
+            bindings::roxe_udp_v4_check(c_int::from(len), from, to, 0)
+        };
+        let udp = ip.add(offset.into()).cast::<bindings::udphdr>();
+        ((*udp).len, (*udp).check) = (len.to_be(), !sum);
+
+        bindings::roxe_skb_set_ip_summed(skb, bindings::CHECKSUM_PARTIAL as u8);
+        let headers = &mut *layout::skb_headers(skb);
+        let place = offset_of!(bindings::udphdr, check) as u16;
+        layout::set_checksum_place(headers, headers.transport_header, place);
+
+        let (shared, payload) = (shared_info(skb), len.wrapping_sub(UDP_HEADER_LEN));
+        (*shared).gso_type = bindings::ROXE_SKB_GSO_UDP_L4;
+        (*shared).gso_size = size.get();
+        (*shared).gso_segs = (payload / size).wrapping_add((payload % size != 0).into());
+    }
+}
