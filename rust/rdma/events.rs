@@ -24,6 +24,19 @@ use kernel::{
     },
 };
 
+const QP_EVENTS: [Event; 6] = [
+    bindings::IB_EVENT_COMM_EST,
+    bindings::IB_EVENT_QP_ACCESS_ERR,
+    bindings::IB_EVENT_QP_FATAL,
+    bindings::IB_EVENT_QP_LAST_WQE_REACHED,
+    bindings::IB_EVENT_QP_REQ_ERR,
+    bindings::IB_EVENT_SQ_DRAINED,
+];
+const SRQ_EVENTS: [Event; 2] = [
+    bindings::IB_EVENT_SRQ_ERR,
+    bindings::IB_EVENT_SRQ_LIMIT_REACHED,
+];
+
 #[derive(Clone, Copy)]
 pub(super) enum Target {
     Cq(*mut bindings::ib_cq),
@@ -49,7 +62,9 @@ pub struct Events {
 }
 
 impl Events {
-    /// Reports an asynchronous event.
+    /// Reports an asynchronous event, unless it is one for another kind of object.
+    ///
+    /// A handler may go by the event to tell what the report points at.
     pub fn raise(&self, bh: &Bh, event: Event) {
         let mut report = bindings::ib_event {
             event,
@@ -60,19 +75,19 @@ impl Events {
         // points at it, with its context.
         unsafe {
             let (device, handler, context) = match *target {
-                Some(Target::Cq(cq)) => {
+                Some(Target::Cq(cq)) if event == bindings::IB_EVENT_CQ_ERR => {
                     report.element.cq = cq;
                     ((*cq).device, (*cq).event_handler, (*cq).cq_context)
                 }
-                Some(Target::Qp(qp)) => {
+                Some(Target::Qp(qp)) if QP_EVENTS.contains(&event) => {
                     report.element.qp = qp;
                     ((*qp).device, (*qp).event_handler, (*qp).qp_context)
                 }
-                Some(Target::Srq(srq)) => {
+                Some(Target::Srq(srq)) if SRQ_EVENTS.contains(&event) => {
                     report.element.srq = srq;
                     ((*srq).device, (*srq).event_handler, (*srq).srq_context)
                 }
-                None => return,
+                _ => return,
             };
             report.device = device;
             if let Some(handler) = handler {
