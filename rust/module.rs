@@ -82,7 +82,7 @@ impl Exclusion {
             return kernel::bindings::NOTIFY_DONE as c_int;
         }
         refused();
-        // SAFETY: This is arithmetic.
+        // SAFETY: The helper touches no memory, and takes any number.
         unsafe { bindings::roxe_notifier_from_errno(EBUSY.to_errno()) }
     }
 }

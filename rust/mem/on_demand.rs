@@ -228,7 +228,7 @@ impl OnDemand {
         len: usize,
         write: impl FnOnce(RangeMut<'_>) -> R,
     ) -> Option<R> {
-        // SAFETY: These are user pages that the process has mapped writably.
+        // SAFETY: By the invariant the process maps pages with `WRITABLE` for writing.
         let write = |range: Range<'_>| write(unsafe { RangeMut::new(range) });
         self.with(bh, (offset, len), WRITABLE, write)
     }
@@ -245,7 +245,7 @@ impl OnDemand {
         };
         let start = (self.addr + offset) as u64;
         let _turn = self.faulting.lock();
-        // SAFETY: We own the umem, and the range lies within it.
+        // SAFETY: By the invariant we own the umem, and `indices` has checked the range.
         to_result(unsafe {
             bindings::ib_umem_odp_map_dma_and_lock(self.odp, start, len as u64, access, true)
         })?;

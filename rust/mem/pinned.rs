@@ -98,14 +98,14 @@ impl Pinned {
     #[inline]
     pub fn range_mut(&self, offset: usize, len: usize) -> Option<RangeMut<'_>> {
         let range = self.range(offset, len).filter(|_| self.writable)?;
-        // SAFETY: These are user pages that were pinned for writing.
+        // SAFETY: By the invariant `writable` pages are pinned for writing, and are a user's.
         Some(unsafe { RangeMut::new(range) })
     }
 }
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        // SAFETY: We own the umem, its device is alive, and ranges would borrow `self`.
+        // SAFETY: By the invariant we own the umem and hold its device. Ranges borrow `self`.
         unsafe { bindings::ib_umem_release(self.umem) };
     }
 }

@@ -100,7 +100,7 @@ impl SharedBuffer {
         let words = self.at::<u64>(offset, N / 8)?;
         let mut bytes = [0; N];
         for (index, chunk) in bytes.chunks_exact_mut(8).enumerate() {
-            // SAFETY: The word is aligned and in bounds.
+            // SAFETY: `at` has checked the alignment and the bounds of all the words.
             chunk.copy_from_slice(&unsafe { words.add(index).read_volatile() }.to_ne_bytes());
         }
         Some(bytes)
@@ -111,7 +111,7 @@ impl SharedBuffer {
     pub fn write(&self, offset: usize, words: &[u64]) -> Option<()> {
         let target = self.at::<u64>(offset, words.len())?;
         for (index, word) in words.iter().enumerate() {
-            // SAFETY: The word is aligned and in bounds.
+            // SAFETY: `at` has checked the alignment and the bounds of all the words.
             unsafe { target.add(index).write_volatile(*word) };
         }
         Some(())
@@ -120,13 +120,13 @@ impl SharedBuffer {
     /// Returns `len` bytes from `offset` on.
     #[inline]
     pub fn range(&self, offset: usize, len: usize) -> Option<Range<'_>> {
-        // SAFETY: The bytes are in bounds and live as long as `self`.
+        // SAFETY: `at` has checked the bounds, and by the invariant `self` owns the bytes.
         Some(unsafe { Range::linear(self.at(offset, len)?, len) })
     }
 
     /// Copies `source` to `offset`.
     pub fn copy_from(&self, offset: usize, source: Range<'_>) -> Option<()> {
-        // SAFETY: The target is in bounds.
+        // SAFETY: `at` has checked that the buffer has room for all of `source`.
         unsafe { source.copy_to_raw(self.at(offset, source.len())?) };
         Some(())
     }

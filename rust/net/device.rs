@@ -51,7 +51,7 @@ pub struct Rtnl(NotThreadSafe);
 impl Rtnl {
     /// Runs `locked` with the RTNL held. May sleep.
     pub fn with<R>(locked: impl FnOnce(&Rtnl) -> R) -> R {
-        // SAFETY: `rtnl_lock` only sleeps.
+        // SAFETY: The RTNL is a static mutex, which needs only a context that may sleep.
         unsafe { bindings::rtnl_lock() };
         let result = locked(&Self(NotThreadSafe));
         // SAFETY: We took the lock above.

@@ -162,7 +162,7 @@ impl Frame {
             }
             let part = bytes.take_front(self.room.into());
             let len = part.len();
-            // SAFETY: The `len` bytes at `next` are ours alone, and initialised by the copy.
+            // SAFETY: `len` is within `room`, which by the invariant is ours. The copy fills it.
             unsafe {
                 part.copy_to_raw(self.next);
                 copied(slice::from_raw_parts(self.next, len));
@@ -178,7 +178,7 @@ impl Frame {
         if N > self.room.into() {
             return self.put_across(&bytes);
         }
-        // SAFETY: The `N` bytes at `next` are ours alone.
+        // SAFETY: `N` is within `room`, and by the invariant those bytes are ours alone.
         unsafe {
             self.next.cast::<[u8; N]>().write(bytes);
             self.skip(N);
@@ -204,7 +204,7 @@ impl Frame {
     /// Returns what has been appended to the head.
     #[inline]
     pub fn head(&mut self) -> &mut [u8] {
-        // SAFETY: These bytes are initialised, and ours alone.
+        // SAFETY: By the invariant these bytes are in the head, initialised, and ours alone.
         unsafe { slice::from_raw_parts_mut(self.head, self.len.min(self.head_len).into()) }
     }
 
@@ -221,7 +221,7 @@ impl Frame {
     pub fn finish(&mut self, len: u16, batch: Option<NonZeroU16>) -> Option<()> {
         let len = len.min(self.len);
         if len < self.len || self.room > 0 {
-            // SAFETY: The skb is ours. It is no clone, so what stays does not move.
+            // SAFETY: By the invariant the skb is not shared, so what stays does not move.
             if unsafe { bindings::roxe_pskb_trim(self.skb.0.as_ptr(), len.into()) } != 0 {
                 return None;
             }

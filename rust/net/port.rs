@@ -111,7 +111,7 @@ impl Port {
     pub fn takes_batches(&self, bh: &Bh, flow: &Flow) -> bool {
         let attachment = self.0.get(bh);
         let dst = attachment.and_then(|attachment| attachment.routes.get(bh, flow));
-        // SAFETY: The route is valid until the next look-up on this CPU.
+        // SAFETY: This CPU's cache holds the route, and `bh` keeps other look-ups out.
         dst.is_some_and(|dst| unsafe { batch::route_takes(dst.as_ptr()) })
     }
 

@@ -163,7 +163,7 @@ impl<T: Endpoint> Registry<T> {
             };
             member.endpoint.detaching(rtnl);
             drop(member);
-            // SAFETY: This only sleeps.
+            // SAFETY: Waiting for a grace period needs only a context that may sleep.
             unsafe { bindings::synchronize_rcu_expedited() };
         }
     }

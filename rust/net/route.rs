@@ -133,7 +133,7 @@ impl Route {
 
 impl Drop for Route {
     fn drop(&mut self) {
-        // SAFETY: We own a reference, and the route's namespace is live.
+        // SAFETY: By the invariant we own a reference, and `find` was promised a live namespace.
         unsafe { bindings::dst_release(self.dst.as_ptr()) };
     }
 }

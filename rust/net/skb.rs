@@ -32,7 +32,7 @@ pub(super) struct Owned(pub(super) NonNull<bindings::sk_buff>);
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        // SAFETY: We own the skb.
+        // SAFETY: By the invariant we own the skb.
         unsafe { bindings::consume_skb(self.0.as_ptr()) };
     }
 }

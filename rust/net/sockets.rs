@@ -202,7 +202,7 @@ impl<T: Endpoint> Sockets<T> {
 impl<T: Endpoint> Drop for Sockets<T> {
     fn drop(&mut self) {
         (self.ipv4, self.ipv6) = (None, None);
-        // SAFETY: This only sleeps.
+        // SAFETY: Waiting for a grace period needs only a context that may sleep.
         unsafe { bindings::synchronize_rcu_expedited() };
     }
 }

@@ -65,7 +65,7 @@ impl Address {
 
 /// Returns the UDP source port for a flow label, or for two QP numbers if the label is 0.
 pub fn udp_source_port(flow_label: u32, local_qpn: u32, remote_qpn: u32) -> u16 {
-    // SAFETY: The helper only computes.
+    // SAFETY: The helper touches no memory, and takes any numbers.
     unsafe { bindings::roxe_udp_sport(flow_label, local_qpn, remote_qpn) }
 }
 

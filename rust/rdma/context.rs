@@ -73,7 +73,7 @@ impl<'a, D: Device> UserData<'a, D> {
 
     /// Returns what the provider sent.
     pub fn request(&self) -> UserSliceReader {
-        // SAFETY: `raw` is valid.
+        // SAFETY: By the invariant the command that owns `raw` is running in this task.
         let raw = unsafe { self.raw.as_ref() };
         UserSlice::new(UserPtr::from_addr(raw.inbuf as usize), raw.inlen).reader()
     }
@@ -81,11 +81,11 @@ impl<'a, D: Device> UserData<'a, D> {
     /// Answers the provider, or fails with `EINVAL` if it left too little room.
     pub fn respond(&self, response: &[u8]) -> Result {
         let raw = self.raw.as_ptr();
-        // SAFETY: `raw` is valid.
+        // SAFETY: By the invariant the command that owns `raw` is running in this task.
         if unsafe { (*raw).outlen } < response.len() {
             return Err(EINVAL);
         }
-        // SAFETY: `raw` and the response are valid.
+        // SAFETY: As above. The core reads `response.len()` bytes, and checks the user's address.
         to_result(unsafe {
             bindings::_ib_respond_udata(raw, response.as_ptr().cast(), response.len())
         })

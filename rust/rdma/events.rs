@@ -100,7 +100,7 @@ impl Events {
     pub fn complete(&self, bh: &Bh) {
         let target = self.target.lock(bh);
         if let Some(Target::Cq(cq)) = *target {
-            // SAFETY: The CQ is live while we hold the lock.
+            // SAFETY: By the invariant the CQ is live until `revoke` gets the lock that we hold.
             unsafe {
                 if let Some(handler) = (*cq).comp_handler {
                     handler(cq, (*cq).cq_context);

@@ -125,7 +125,7 @@ impl Link {
     /// Returns only once the device is unregistered, whoever did it, the driver's callbacks have
     /// returned, and it is off the list.
     fn unregister(&self) {
-        // SAFETY: We hold a reference to the device. Unregistering it twice does nothing.
+        // SAFETY: By the invariant we hold the device. Unregistering it twice does nothing.
         unsafe { bindings::ib_unregister_device(self.raw) };
         // Objects leave their tables a grace period late. Outlast them, so that the device is not
         // released in softirq context.
@@ -136,7 +136,7 @@ impl Link {
 
     /// Runs `call` if the device is registered, and keeps it so meanwhile.
     pub(super) fn if_registered(&self, call: impl FnOnce()) {
-        // SAFETY: We hold a reference to the device.
+        // SAFETY: By the invariant we hold a reference to the device.
         if unsafe { bindings::roxe_ib_device_try_get(self.raw) } {
             call();
             // SAFETY: This balances the call above.
@@ -166,13 +166,13 @@ impl Link {
 
     /// Logs a line through dynamic debug.
     pub fn debug(&self, args: fmt::Arguments<'_>) {
-        // SAFETY: The device is valid, and `%pA` takes a pointer to `Arguments`.
+        // SAFETY: By the invariant we hold the device. `%pA` takes a pointer to `Arguments`.
         unsafe { bindings::roxe_log_debug(self.raw, ptr::from_ref(&args).cast()) };
     }
 
     /// Logs a line, within a rate limit.
     pub fn log_ratelimited(&self, args: fmt::Arguments<'_>) {
-        // SAFETY: The device is valid, and `%pA` takes a pointer to `Arguments`.
+        // SAFETY: By the invariant we hold the device. `%pA` takes a pointer to `Arguments`.
         unsafe { bindings::roxe_log_ratelimited(self.raw, ptr::from_ref(&args).cast()) };
     }
 }

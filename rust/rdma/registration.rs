@@ -184,7 +184,7 @@ impl<D: Device> Registration<D> {
 impl<D: Device> Drop for Registration<D> {
     fn drop(&mut self) {
         for ops in &self.types {
-            // SAFETY: The type is registered.
+            // SAFETY: By the invariant each of `types` is registered.
             unsafe { bindings::rdma_link_unregister(ops.get()) };
         }
         self.state.links.shut_down();

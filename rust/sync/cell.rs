@@ -66,7 +66,7 @@ impl<T> RcuCell<T> {
         if old.is_null() {
             return None;
         }
-        // SAFETY: This only sleeps.
+        // SAFETY: Waiting for a grace period needs only a context that may sleep.
         unsafe { bindings::synchronize_rcu_expedited() };
         // SAFETY: The exchange made us the owner of the cell's reference.
         Some(unsafe { Arc::from_raw(old) })

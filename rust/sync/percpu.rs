@@ -47,7 +47,7 @@ impl<const N: usize> PerCpuCounters<N> {
     /// Adds to a counter, in any context.
     pub fn add(&self, index: usize, amount: u64) {
         if let Some(counter) = self.counter(index) {
-            // SAFETY: `counter` is a per-CPU pointer within the allocation.
+            // SAFETY: `index` is below `N`, so by the invariant the counter is in the allocation.
             unsafe { bindings::roxe_percpu_add(counter, amount) };
         }
     }
@@ -70,7 +70,7 @@ impl<const N: usize> PerCpuCounters<N> {
     #[inline]
     pub fn local<'a>(&'a self, _bh: &'a Bh) -> LocalCounters<'a, N> {
         LocalCounters {
-            // SAFETY: `base` is a per-CPU pointer, and we cannot leave the CPU.
+            // SAFETY: By the invariant `base` is per-CPU, and `_bh` keeps us on this CPU.
             first: unsafe { bindings::roxe_percpu_this(self.base.as_ptr()) },
             _borrow: PhantomData,
         }

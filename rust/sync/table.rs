@@ -119,7 +119,7 @@ impl<T: Send + Sync + 'static> Table<T> {
 
     #[inline(always)]
     fn load(&self, number: u32) -> *mut c_void {
-        // SAFETY: The array is initialised.
+        // SAFETY: By the invariant the array is initialised. `xa_load` takes the RCU lock itself.
         unsafe { bindings::xa_load(self.array.get(), number as usize) }
     }
 
@@ -194,7 +194,7 @@ impl<T: Send + Sync + 'static> Table<T> {
 #[pinned_drop]
 impl<T> PinnedDrop for Table<T> {
     fn drop(self: Pin<&mut Self>) {
-        // SAFETY: The array is initialised. It is empty, since every entry holds the table.
+        // SAFETY: By the invariant each slot in use has an entry, which would hold the table.
         unsafe { bindings::xa_destroy(self.array.get()) };
     }
 }

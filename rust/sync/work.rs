@@ -71,7 +71,7 @@ impl WorkQueue {
     fn with<R>(&self, call: impl FnOnce(&Queue) -> R) -> Option<R> {
         let section = rcu::read_lock();
         let queue = self.0.get(&section)?;
-        // SAFETY: The queue stays valid for the read-side section.
+        // SAFETY: `shut_down` destroys the queue only a grace period after emptying the cell.
         Some(call(unsafe { Queue::from_raw(queue.0.as_ptr()) }))
     }
 
