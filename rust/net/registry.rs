@@ -47,7 +47,9 @@ pub trait Endpoint: Send + Sync + 'static {
     fn receive(&self, skb: &Skb, bh: &Bh);
 
     /// Learns the state of the netdev, at first and whenever it may have changed.
-    fn netdev_changed(&self, rtnl: &Rtnl, info: NetDeviceInfo);
+    ///
+    /// The RTNL is held, and perhaps the netdev's own lock, which queries of the netdev take too.
+    fn netdev_changed(&self, info: NetDeviceInfo);
 
     /// Learns that its port is about to lead nowhere.
     fn detaching(&self, rtnl: &Rtnl);
@@ -114,7 +116,7 @@ impl<T: Endpoint> Registry<T> {
     /// Fails with `EEXIST` if the netdev or the port has one already, and with `EADDRINUSE` if
     /// someone else holds the UDP port in the netdev's namespace.
     pub fn attach(&self, netdev: &NetDevice, endpoint: Arc<T>, port: Arc<Port>) -> Result {
-        Rtnl::with(|rtnl| {
+        Rtnl::with(|_| {
             let mut members = self.members.lock();
             let (info, net) = (netdev.info(), netdev.net());
             if !info.registered {
@@ -145,7 +147,7 @@ impl<T: Endpoint> Registry<T> {
                 netdev: netdev.into(),
             };
             drop(member.port.0.replace(Some(attachment)));
-            member.endpoint.netdev_changed(rtnl, info);
+            member.endpoint.netdev_changed(info);
             Ok(members.push(member, GFP_KERNEL)?)
         })
     }
@@ -190,7 +192,7 @@ impl<T: Endpoint> Registry<T> {
             | bindings::NETDEV_CHANGE
             | bindings::NETDEV_CHANGEMTU => {
                 if let Some(member) = members.lock().iter().find(|member| is_on_netdev(member)) {
-                    member.endpoint.netdev_changed(&rtnl, netdev.info());
+                    member.endpoint.netdev_changed(netdev.info());
                 }
             }
             _ => {}

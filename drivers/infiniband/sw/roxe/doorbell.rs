@@ -1,32 +1,35 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The doorbell FIFO: QPs that have work left wait here for a worker.
+//! The doorbell FIFO, where work that is left waits for a worker, and its pacing.
 //!
 //! It is made of intrusive lists, so it allocates nothing and cannot overflow. Workers serve
 //! owners in turn, and within an owner its QPs. Its occupancy is the number of work requests that
-//! have been rung and still wait, which is what pacing controls.
+//! have been rung and still wait, which is what pacing controls. The pacing law has three actors:
+//! a doorbell that pauses, the FIFO check, and the monitor.
 
-mod pacing;
-mod rota;
+mod run_queue;
 
-pub(crate) use self::rota::{
-    Owner,
-    Seat, //
+pub(crate) use self::run_queue::{
+    Doorbell,
+    Owner, //
 };
 
-use self::rota::Rota;
+use self::run_queue::RunQueue;
 use crate::{
-    engine::Qp,
+    prelude::*,
     stats::CounterSet, //
 };
+use core::ops::RangeInclusive;
 use kernel::{
     cpu::nr_cpu_ids,
-    prelude::*,
-    sync::{
-        new_spinlock_irq,
-        Arc,
-        ArcBorrow,
-        SpinLockIrq, //
+    list::{
+        ListItem,
+        TryNewListArc, //
+    },
+    time::{
+        delay::fsleep,
+        msecs_to_jiffies,
+        Delta, //
     },
     workqueue::{
         impl_has_delayed_work,
@@ -44,11 +47,12 @@ use roxe_kernel::{
         self,
         WorkQueue, //
     },
-    system,
 };
 use roxe_proto::pacing::{
     Law,
-    Pause, //
+    Pause,
+    Setting,
+    Tick, //
 };
 
 const MONITOR: u64 = 0;
@@ -57,60 +61,54 @@ const CHECK: u64 = 1;
 /// The turns after which a worker lets other work on its queue run.
 const TURNS_PER_RUN: u32 = 256;
 
-pub(crate) struct State {
-    rota: Rota,
-    law: Law,
-    /// The workers that are not queued or running.
-    idle: KVec<Arc<Worker>>,
-    /// The number of the others.
-    awake: u32,
-    closed: bool,
+/// What the FIFO gives turns to.
+pub(crate) trait Schedulable:
+    ListItem + TryNewListArc + Send + Sync + Sized + 'static
+{
+    /// Returns its standing in the FIFO.
+    fn doorbell(&self) -> &Doorbell<Self>;
+
+    /// Returns its part of the occupancy while it is in the FIFO, in any context.
+    fn weight(&self) -> u32;
+
+    /// Takes a turn, and returns whether that left work that could go on.
+    fn work(self: &Arc<Self>) -> bool;
 }
 
 #[pin_data]
-pub(crate) struct Fifo {
+pub(crate) struct Fifo<T: Schedulable> {
     #[pin]
-    state: SpinLockIrq<State>,
+    state: SpinLockIrq<RunQueue<T>>,
     #[pin]
-    monitor: DelayedWork<Fifo, MONITOR>,
+    monitor: DelayedWork<Self, MONITOR>,
     #[pin]
-    check: Work<Fifo, CHECK>,
+    check: Work<Self, CHECK>,
     queue: Arc<WorkQueue>,
-    /// Gives a kernel consumer its turn on the CPU that posted.
-    pub(crate) softirq: Arc<WorkQueue>,
     link: Arc<Link>,
     counters: Arc<CounterSet>,
 }
 
 impl_has_delayed_work! {
-    impl HasDelayedWork<Self, MONITOR> for Fifo { self.monitor }
+    impl{T: Schedulable} HasDelayedWork<Self, MONITOR> for Fifo<T> { self.monitor }
 }
 
 impl_has_work! {
-    impl HasWork<Self, CHECK> for Fifo { self.check }
-    impl HasWork<Self> for Worker { self.work }
+    impl{T: Schedulable} HasWork<Self, CHECK> for Fifo<T> { self.check }
+    impl{T: Schedulable} HasWork<Self> for Worker<T> { self.work }
 }
 
-impl Fifo {
+impl<T: Schedulable> Fifo<T> {
     pub(crate) fn new(
         link: Arc<Link>,
         queue: Arc<WorkQueue>,
         counters: Arc<CounterSet>,
     ) -> Result<Arc<Self>> {
-        let state = State {
-            rota: Rota::default(),
-            law: Law::default(),
-            idle: KVec::with_capacity(nr_cpu_ids() as usize, GFP_KERNEL)?,
-            awake: 0,
-            closed: false,
-        };
-        let softirq = WorkQueue::new_bh(c"roxe_post")?;
+        let state = RunQueue::new(nr_cpu_ids() as usize)?;
         let fifo = pin_init!(Self {
             state <- new_spinlock_irq!(state, "Fifo::state"),
             monitor <- new_delayed_work!("Fifo::monitor"),
             check <- new_work!("Fifo::check"),
             queue,
-            softirq,
             link,
             counters,
         });
@@ -118,28 +116,23 @@ impl Fifo {
     }
 
     /// Creates one worker for each CPU. They hold the FIFO until [`Self::close`].
-    pub(crate) fn hire_workers(self: &Arc<Self>) -> Result {
+    pub(crate) fn start(self: &Arc<Self>) -> Result {
         for _ in 0..nr_cpu_ids() {
             let worker = pin_init!(Worker {
                 work <- new_work!("Worker::work"),
                 fifo: self.clone(),
             });
             let worker = Arc::pin_init(worker, GFP_KERNEL)?;
-            self.state.lock().idle.push_within_capacity(worker)?;
+            self.state.lock().rest(worker);
         }
         Ok(())
     }
 
-    /// Lets go of every QP and worker, and stops the monitor. May sleep.
+    /// Lets go of all work and every worker, and stops the monitor. May sleep.
     pub(crate) fn close(self: &Arc<Self>) {
-        self.softirq.shut_down();
-        let _idle = {
-            let mut state = self.state.lock();
-            state.closed = true;
-            core::mem::take(&mut state.idle)
-        };
+        let _idle = self.state.lock().close();
         loop {
-            let Some(_qp) = self.state.lock().take_next() else {
+            let Some(_item) = self.state.lock().take_next() else {
                 break;
             };
         }
@@ -147,45 +140,61 @@ impl Fifo {
     }
 
     pub(crate) fn occupancy(&self) -> u64 {
-        self.state.lock().rota.occupancy
+        self.state.lock().occupancy()
     }
 
-    /// Returns whether work waits, and none of it is `owner`'s.
-    pub(crate) fn holds_only_others(&self, owner: &Owner) -> bool {
-        let load = self.state.lock().load(owner);
+    /// Returns whether work waits, and none of it is that of the item's owner.
+    pub(crate) fn holds_only_others(&self, item: &T) -> bool {
+        let load = self.state.lock().load(item);
         load.own == 0 && load.occupancy > 0
     }
 
-    /// Makes sure that a worker gives `qp` a turn that starts after this call. Works in any context.
-    pub(crate) fn push(self: &Arc<Self>, qp: ArcBorrow<'_, Qp>) {
-        self.push_and(qp, |_| ());
+    pub(crate) fn law(&self) -> Law {
+        self.state.lock().law
     }
 
-    /// The same for a user's doorbell, which may have to pause.
-    pub(crate) fn ring(self: &Arc<Self>, qp: ArcBorrow<'_, Qp>) -> Option<Pause> {
-        self.push_and(qp, |state| {
-            let load = state.load(&qp.owner);
+    pub(crate) fn set(&self, setting: Setting, value: u32) -> Result<(), RangeInclusive<u32>> {
+        self.state.lock().law.set(setting, value)
+    }
+
+    /// Makes sure that a worker gives `item` a turn that starts after this call, in any context.
+    pub(crate) fn push(self: &Arc<Self>, item: ArcBorrow<'_, T>) {
+        self.push_and(item, |_| None);
+    }
+
+    /// The same for a user's doorbell, which may then sleep while its owner holds more than its
+    /// share. Returns the microseconds that it slept.
+    pub(crate) fn ring(self: &Arc<Self>, item: ArcBorrow<'_, T>) -> Option<u64> {
+        let mut pause = self.push_and(item, |state| {
+            let load = state.load(&item);
             state
                 .law
                 .pauses(load, system::random)
                 .then(|| state.law.pause())
-        })?
+        })?;
+        self.trace(c"pause", &self.state.lock());
+        let start = system::now();
+        while let Some(nap) = pause.nap(system::random()) {
+            fsleep(Delta::from_micros(nap.into()));
+            let state = self.state.lock();
+            if !state.law.is_over_share(state.load(&item)) {
+                break;
+            }
+        }
+        Some(system::now().saturating_sub(start).div_ceil(1000))
     }
 
-    fn push_and<R>(
+    fn push_and(
         self: &Arc<Self>,
-        qp: ArcBorrow<'_, Qp>,
-        then: impl FnOnce(&mut State) -> R,
-    ) -> Option<R> {
+        item: ArcBorrow<'_, T>,
+        pace: impl FnOnce(&RunQueue<T>) -> Option<Pause>,
+    ) -> Option<Pause> {
         let mut state = self.state.lock();
-        if state.closed {
-            return None;
-        }
-        state.enter(qp);
+        state.enqueue(item)?;
         let worker = state.wake_worker();
-        let occupancy = state.rota.occupancy;
+        let occupancy = state.occupancy();
         let alert = state.law.alert(occupancy);
-        let result = then(&mut state);
+        let pause = pace(&state);
         drop(state);
 
         if let Some(worker) = worker {
@@ -194,52 +203,74 @@ impl Fifo {
         if alert {
             self.queue.enqueue::<_, CHECK>(self.clone());
         }
-        Some(result)
+        pause
+    }
+
+    fn trace(&self, step: &'static CStr, state: &RunQueue<T>) {
+        trace::pacing(&self.link, step, state.occupancy(), state.law.probability());
+    }
+
+    fn start_monitor(self: Arc<Self>) {
+        let period = msecs_to_jiffies(self.law().get(Setting::PeriodMs));
+        let _ = sync::system_queue().enqueue_delayed::<_, MONITOR>(self, period);
     }
 }
 
-impl State {
-    /// Takes an idle worker, if there are more QPs to serve than workers awake.
-    fn wake_worker(&mut self) -> Option<Arc<Worker>> {
-        if self.rota.seated <= self.awake {
-            return None;
+impl<T: Schedulable> WorkItem<CHECK> for Fifo<T> {
+    type Pointer = Arc<Self>;
+
+    fn run(this: Arc<Self>) {
+        let mut state = this.state.lock();
+        let starts = state.law.check();
+        this.counters.add(Counter::PacingAlerts, 1);
+        this.trace(c"alert", &state);
+        drop(state);
+        if starts {
+            this.start_monitor();
         }
-        let worker = self.idle.pop()?;
-        self.awake = self.awake.saturating_add(1);
-        Some(worker)
+    }
+}
+
+impl<T: Schedulable> WorkItem<MONITOR> for Fifo<T> {
+    type Pointer = Arc<Self>;
+
+    fn run(this: Arc<Self>) {
+        let mut state = this.state.lock();
+        let occupancy = state.occupancy();
+        let tick = state.law.tick(occupancy);
+        let (counter, step) = match tick {
+            Tick::Again => (Counter::PacingReschedule, c"reschedule"),
+            Tick::Complete => (Counter::PacingComplete, c"complete"),
+        };
+        this.counters.add(counter, 1);
+        this.trace(step, &state);
+        drop(state);
+        if tick == Tick::Again {
+            this.start_monitor();
+        }
     }
 }
 
 #[pin_data]
-struct Worker {
+struct Worker<T: Schedulable> {
     #[pin]
-    work: Work<Worker>,
-    fifo: Arc<Fifo>,
+    work: Work<Self>,
+    fifo: Arc<Fifo<T>>,
 }
 
-impl Worker {
-    /// Takes the next QP, or else goes idle.
-    fn next(self: &Arc<Self>) -> Option<Arc<Qp>> {
-        let mut state = self.fifo.state.lock();
-        let qp = state.take_next();
-        if qp.is_none() {
-            state.awake = state.awake.saturating_sub(1);
-            // A closed FIFO has no room for idle workers.
-            let _ = state.idle.push_within_capacity(self.clone());
-        }
-        qp
-    }
-}
-
-impl WorkItem for Worker {
+impl<T: Schedulable> WorkItem for Worker<T> {
     type Pointer = Arc<Self>;
 
     fn run(this: Arc<Self>) {
         for _ in 0..TURNS_PER_RUN {
-            let Some(qp) = this.next() else { return };
-            let more = Qp::work(&qp);
-            this.fifo.state.lock().put_back(qp.as_arc_borrow(), more);
-            drop(qp);
+            let mut state = this.fifo.state.lock();
+            let Some(item) = state.take_next() else {
+                return state.rest(this.clone());
+            };
+            drop(state);
+            let more = item.work();
+            this.fifo.state.lock().put_back(item.as_arc_borrow(), more);
+            drop(item);
             system::cond_resched();
         }
         this.fifo.queue.enqueue(this.clone());

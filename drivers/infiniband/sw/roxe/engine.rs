@@ -2,41 +2,145 @@
 
 //! The engine: gives QPs their turns, and carries runs between them.
 //!
-//! A doorbell, a worker and an arriving packet each start a [`Turn`](turn::Turn), which is bounded
-//! in bytes and in steps. Within it, a [`Visit`](turn::Visit) works on one QP and collects the
-//! handlers that are due, to call them once the locks are dropped.
+//! A doorbell, a worker and an arriving packet each give a QP a [`Turn`], which is bounded in bytes
+//! and in steps. In it the QP's send side or its receive side works under its lock.
 //!
-//! A run for a QP of the same device is handed over by a call (`direct`). Any other becomes packets
-//! (`transmit`), and packets that arrive become runs (`arrival`). Both ways lead through the same
-//! requester and responder, so checks, errors and counters cannot differ.
+//! A run for a QP of the same device is handed over by a call. Any other becomes packets, and
+//! packets that arrive become runs. Both routes lead through the same requester and responder, so
+//! checks, errors and counters cannot differ.
 
-mod alarm;
-mod arrival;
-mod batch;
-mod describe;
-mod direct;
-mod inject;
+mod backlog;
 mod modify;
-mod parked;
 mod qp;
-mod receiving;
-mod requester_host;
-mod responder_host;
-mod sending;
-mod start;
-mod stream;
-mod tamper;
-mod transmit;
+mod receive;
+mod send;
+mod timer;
 mod turn;
+mod watchdog;
 
 pub(crate) use self::{
-    arrival::{
-        destination_of,
-        receive, //
-    },
+    modify::State,
     qp::{
-        Parts,
         Qp,
-        State, //
+        Queues, //
     },
 };
+
+use self::{
+    turn::Turn,
+    watchdog::Watchdog, //
+};
+use crate::{
+    doorbell::{
+        Fifo,
+        Owner, //
+    },
+    faults::Rules,
+    limits::Limits,
+    memory::{
+        Domain,
+        Mkey, //
+    },
+    port::Port,
+    prelude::*, //
+};
+use roxe_kernel::{
+    net::Skb,
+    rdma::Link,
+    sync::{
+        Table,
+        WorkQueue, //
+    },
+};
+
+/// The first number for QPs other than the GSI one. InfiniBand reserves the lowest.
+const FIRST_QPN: u32 = 16;
+
+/// What the QPs of one device share.
+///
+/// Its last reference may go in softirq context, so all that sleeps is undone in [`Self::stop`].
+pub(crate) struct Engine {
+    pub(crate) port: Arc<Port>,
+    pub(crate) limits: Arc<Limits>,
+    pub(crate) rules: Arc<Rules>,
+    pub(crate) qps: Arc<Table<Qp>>,
+    pub(crate) keys: Arc<Table<Mkey>>,
+    /// The address handles of users, which WQEs name by number.
+    pub(crate) ahs: Arc<Table<(Domain, Path)>>,
+    pub(crate) fifo: Arc<Fifo<Qp>>,
+    /// The owner of all kernel consumers' QPs.
+    pub(crate) kernel: Arc<Owner<Qp>>,
+    /// Gives a kernel consumer its turn on the CPU that posted.
+    softirq: Arc<WorkQueue>,
+    pagers: Arc<WorkQueue>,
+    watchdog: Arc<Watchdog>,
+}
+
+impl Engine {
+    /// Creates an engine that gives turns on `workers`, and faults pages in on `pagers`.
+    pub(crate) fn new(
+        link: Arc<Link>,
+        workers: Arc<WorkQueue>,
+        pagers: Arc<WorkQueue>,
+    ) -> Result<Arc<Self>> {
+        let limits = Limits::new(link.clone())?;
+        let port = Port::new(link.clone(), limits.clone())?;
+        let qps = Table::new(FIRST_QPN..=Qpn::MULTICAST.get().saturating_sub(1))?;
+        let fifo = Fifo::new(link, workers, port.counters.port.clone())?;
+        let engine = Self {
+            rules: Rules::new(port.clone())?,
+            watchdog: Watchdog::new(qps.clone())?,
+            keys: Table::new(1..=Key::MAX_INDEX)?,
+            ahs: Table::new(1..=Key::MAX_INDEX)?,
+            kernel: Owner::new(&fifo)?,
+            softirq: WorkQueue::new_bh(c"roxe_post")?,
+            port,
+            limits,
+            qps,
+            fifo,
+            pagers,
+        };
+        Ok(Arc::new(engine, GFP_KERNEL)?)
+    }
+
+    /// Lets go of all QPs, workers and timers. May sleep.
+    pub(crate) fn stop(&self) {
+        self.softirq.shut_down();
+        self.fifo.close();
+        self.watchdog.close();
+    }
+
+    /// Moves every QP but the management one to ERR, and reports the device as failed. May sleep.
+    pub(crate) fn fail(&self) {
+        for qp in self.qps.iter(false).filter(|qp| qp.number != Qpn::GSI) {
+            qp.if_in_use(|qp| qp.fail(None));
+            system::cond_resched();
+        }
+        self.port.link.dispatch(ib::IB_EVENT_DEVICE_FATAL);
+    }
+
+    /// Takes a packet, or a batch, from the UDP port.
+    pub(crate) fn receive(&self, skb: &Skb, bh: &Bh) {
+        let mut delivered = false;
+        self.port.receive(skb, bh, |number, arrivals| {
+            let qp = self
+                .qps
+                .get(number.get(), bh)
+                .ok_or(Counter::DropUnknownQp)?;
+            let more = Turn::run(qp, bh, |turn| {
+                // One skb keeps the softirq for one turn, however many QPs it asks for READ data.
+                if core::mem::replace(&mut delivered, true) {
+                    turn.end();
+                }
+                match arrivals.is_response() {
+                    true => qp.send.lock(bh).take_packets(turn, arrivals),
+                    false => qp.recv.lock(bh).take_packets(turn, arrivals),
+                }
+            });
+            if more {
+                self.fifo.push(qp);
+            }
+            Ok(())
+        });
+    }
+}

@@ -2,7 +2,7 @@
 
 //! Keys, and the one translation from a key and an address to memory.
 //!
-//! Every access, local or remote, goes through [`Scope::translate`]. It yields the whole length
+//! Every access, local or remote, goes through [`Accessor::translate`]. It yields the whole length
 //! or nothing, and only inside the key's gate. So once a deregistration or an invalidation has
 //! closed that gate, no byte moves through the key.
 
@@ -19,14 +19,7 @@ pub(crate) use self::{
     payload::Payload, //
 };
 
-use kernel::{
-    prelude::*,
-    sync::{
-        atomic::Atomic,
-        Arc,
-        ArcBorrow, //
-    },
-};
+use crate::prelude::*;
 use roxe_kernel::{
     mem::{
         OnDemand,
@@ -37,23 +30,8 @@ use roxe_kernel::{
     },
     rdma::Sge,
     sync::{
-        Bh,
         Gate,
         Recent, //
-    },
-};
-use roxe_proto::{
-    memory::{
-        Access,
-        Denial,
-        Fault,
-        Grant,
-        Reason,
-        Span, //
-    },
-    number::{
-        Key,
-        Qpn, //
     },
 };
 
@@ -79,7 +57,7 @@ pub(crate) enum Backing {
 
 /// Where a bound window leads.
 pub(crate) struct Binding {
-    region: Arc<Keyed>,
+    region: Arc<Mkey>,
     /// Where the window starts in the region.
     offset: u64,
     /// The only QP that may use a type 2 window.
@@ -94,9 +72,9 @@ struct State {
 
 /// A region or a window.
 ///
-/// Its last reference may go in softirq context, so [`Keyed::close`] releases the memory.
+/// Its last reference may go in softirq context, so [`Mkey::close`] releases the memory.
 #[pin_data]
-pub(crate) struct Keyed {
+pub(crate) struct Mkey {
     domain: Domain,
     #[pin]
     gate: Gate<State>,
@@ -104,22 +82,22 @@ pub(crate) struct Keyed {
     windows: Atomic<i32>,
 }
 
-impl Keyed {
+impl Mkey {
     pub(crate) fn new(domain: Domain, grant: Option<Grant>, backing: Backing) -> Result<Arc<Self>> {
-        let keyed = pin_init!(Self {
+        let mkey = pin_init!(Self {
             domain,
             gate <- Gate::new(State { grant, backing }),
             windows: Atomic::new(0),
         });
-        Arc::pin_init(keyed, GFP_KERNEL_ACCOUNT)
+        Arc::pin_init(mkey, GFP_KERNEL_ACCOUNT)
     }
 }
 
 /// Who accesses memory: a QP, during one turn.
 #[derive(Clone, Copy)]
-pub(crate) struct Scope<'a> {
+pub(crate) struct Accessor<'a> {
     /// A key that has left the table since it was found is harmless: its gate was closed first.
-    pub(crate) keys: &'a Recent<'a, Keyed>,
+    pub(crate) keys: &'a Recent<'a, Mkey>,
     pub(crate) domain: Domain,
     pub(crate) qp: Qpn,
     pub(crate) bh: &'a Bh,
@@ -137,49 +115,44 @@ pub(crate) enum Place<'a> {
 }
 
 impl Place<'_> {
-    fn span(&self) -> Span {
+    /// Returns the key, the address and the length.
+    fn parts(&self) -> (Key, u64, u32) {
         match *self {
             Self::Local(sge, offset, len) => {
                 let (addr, whole, key) = sge.parts();
-                let key = Key(key);
-                Span {
-                    addr,
-                    key,
-                    len: whole,
-                }
-                .skip(offset)
-                .take(len)
+                let len = whole.saturating_sub(offset).min(len);
+                (Lkey(key).into(), addr.wrapping_add(offset.into()), len)
             }
-            Self::Remote(span) => span,
+            Self::Remote(span) => (span.key.into(), span.addr, span.len),
         }
     }
 }
 
 /// A range that has passed all checks, in a region whose gate is held open.
 struct Checked<'a> {
-    scope: &'a Scope<'a>,
+    accessor: &'a Accessor<'a>,
     place: Place<'a>,
-    region: ArcBorrow<'a, Keyed>,
+    region: ArcBorrow<'a, Mkey>,
     backing: &'a Backing,
     offset: usize,
     len: usize,
 }
 
-fn deny(key: Key, reason: Reason) -> Fault {
+fn deny(key: Key, reason: Reason) -> AccessError {
     Denial { key, reason }.into()
 }
 
-impl<'a> Scope<'a> {
-    /// Finds a key of the scope's domain, and runs `inside` within its gate.
-    #[inline(always)]
+impl<'a> Accessor<'a> {
+    /// Finds a key of the accessor's domain, and runs `inside` within its gate.
+    #[inline]
     fn enter<R>(
         &self,
         key: Key,
-        inside: impl FnOnce(ArcBorrow<'a, Keyed>, &State) -> Result<R, Reason>,
+        inside: impl FnOnce(ArcBorrow<'a, Mkey>, &State) -> Result<R, Reason>,
     ) -> Result<R, Denial> {
         let passed = match self.keys.get(key.index()) {
-            Some(keyed) if keyed.domain != self.domain => Some(Err(Reason::WrongDomain)),
-            Some(keyed) => keyed.gate.pass(self.bh, |state| inside(keyed, state)),
+            Some(mkey) if mkey.domain != self.domain => Some(Err(Reason::WrongDomain)),
+            Some(mkey) => mkey.gate.pass(self.bh, |state| inside(mkey, state)),
             None => None,
         };
         // A gate closes only to end or change its key.
@@ -188,21 +161,21 @@ impl<'a> Scope<'a> {
     }
 
     /// Checks a key, its domain, its rights and its bounds, and runs `access` on the range.
-    #[inline(always)]
+    #[inline]
     fn translate<R>(
         &self,
         place: Place<'_>,
         need: Access,
         access: impl FnOnce(Checked<'_>) -> R,
     ) -> Result<R, Denial> {
-        let Span { addr, key, len } = place.span();
+        let (key, addr, len) = place.parts();
         let remote = matches!(place, Place::Remote(_));
-        self.enter(key, |keyed, state| {
+        self.enter(key, |mkey, state| {
             let grant = state.grant.ok_or(Reason::UnknownKey)?;
             let offset = grant.admit(key, addr, len.into(), need)?;
-            let checked = |region: ArcBorrow<'_, Keyed>, backing: &Backing, offset: u64| {
+            let checked = |region: ArcBorrow<'_, Mkey>, backing: &Backing, offset: u64| {
                 access(Checked {
-                    scope: self,
+                    accessor: self,
                     place,
                     region,
                     backing,
@@ -212,7 +185,7 @@ impl<'a> Scope<'a> {
             };
 
             let Backing::Window { binding, .. } = &state.backing else {
-                return Ok(checked(keyed, &state.backing, offset));
+                return Ok(checked(mkey, &state.backing, offset));
             };
             let binding = binding
                 .as_ref()
@@ -233,8 +206,8 @@ impl<'a> Scope<'a> {
     }
 
     /// Checks the rights of a key, for all that it covers.
-    pub(crate) fn check_whole(&self, key: Key, need: Access) -> Result<(), Denial> {
-        let grant = self.enter(key, |_, state| state.grant.ok_or(Reason::UnknownKey))?;
+    pub(crate) fn check_whole(&self, key: Rkey, need: Access) -> Result<(), Denial> {
+        let grant = self.enter(key.into(), |_, state| state.grant.ok_or(Reason::UnknownKey))?;
         let (addr, len) = (grant.base, 0);
         self.check(Place::Remote(Span { addr, key, len }), need)
     }
@@ -244,8 +217,8 @@ impl<'a> Scope<'a> {
     pub(crate) fn read<R>(
         &self,
         place: Place<'_>,
-        read: impl FnOnce(Range<'_>) -> Result<R, Fault>,
-    ) -> Result<R, Fault> {
+        read: impl FnOnce(Range<'_>) -> Result<R, AccessError>,
+    ) -> Result<R, AccessError> {
         let need = match place {
             Place::Local(..) => Access::LOCAL_READ,
             Place::Remote(_) => Access::REMOTE_READ,
@@ -264,13 +237,13 @@ impl<'a> Scope<'a> {
     }
 
     /// Runs `write` on a range, for which it needs a right to write.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn write<R>(
         &self,
         place: Place<'_>,
         need: Access,
-        write: impl FnOnce(RangeMut<'_>) -> Result<R, Fault>,
-    ) -> Result<R, Fault> {
+        write: impl FnOnce(RangeMut<'_>) -> Result<R, AccessError>,
+    ) -> Result<R, AccessError> {
         self.translate(place, need, |at| match at.backing {
             Backing::OnDemand(pages) => {
                 let done = pages.write(self.bh, at.offset, at.len, write);
@@ -283,7 +256,7 @@ impl<'a> Scope<'a> {
 
 impl<'a> Checked<'a> {
     /// Returns the range for writing, in a region whose pages are always there.
-    #[inline(always)]
+    #[inline]
     fn resident(&self) -> Option<RangeMut<'a>> {
         match (self.backing, self.place) {
             (Backing::Pinned(pages), _) => pages.range_mut(self.offset, self.len),
@@ -295,7 +268,7 @@ impl<'a> Checked<'a> {
         }
     }
 
-    fn deny(&self, reason: Reason) -> Fault {
-        deny(self.place.span().key, reason)
+    fn deny(&self, reason: Reason) -> AccessError {
+        deny(self.place.parts().0, reason)
     }
 }

@@ -10,7 +10,6 @@
 
 mod completion;
 mod receive;
-mod ring;
 mod send;
 mod store;
 
@@ -23,10 +22,15 @@ pub(crate) use self::{
         Receive,
         RecvQueue, //
     },
-    ring::Ring,
     send::{
         Fetched,
-        Fetcher,
         SendQueue, //
     },
 };
+
+/// One of a QP's two work queues.
+#[derive(Clone, Copy)]
+pub(crate) enum Queue {
+    Send,
+    Receive,
+}

@@ -2,17 +2,37 @@
 
 //! roxe, a RoCEv2 adapter in software. `Documentation/architecture.rst` gives the overview.
 //!
+//! # Layers
+//!
+//! Each module uses only those after it, which `scripts/lint` checks against this list. One that
+//! must reach upward declares a trait for that.
+//!
+//! - `device`
+//! - `verbs`
+//! - `control`
+//! - `engine`
+//! - `faults`
+//! - `port`
+//! - `doorbell`
+//! - `queue`
+//! - `memory`
+//! - `stats`
+//! - `limits`
+//! - `uapi`
+//! - `prelude`
+//!
 //! # Lock order
 //!
 //! 1. The RTNL, and mutexes.
 //! 2. A QP's send lock. No one holds two.
 //! 3. A QP's receive lock. No one holds two.
 //! 4. The gates of keys, which readers may nest in any order. No one closes a gate from inside one.
-//! 5. Any one of: a QP's alarm, its pager, its held packets, its fault ordinals, the multicast
-//!    groups, and the IRQ-safe locks of a kernel consumer's send queue, a receive queue, a CQ, the
-//!    GID table, the carrier, the fault rules and the doorbell FIFO.
+//! 5. Any one of: a QP's timer, its pager, its held packets, its fault ordinals, the multicast
+//!    groups, and the IRQ-safe locks of a kernel consumer's send queue, a receive queue, a CQ, a
+//!    region's staged pages, the GID table, the carrier, the fault rules and the doorbell FIFO.
 //!
-//! A consumer's handlers run outside all of them.
+//! The lock of an object's handlers (`Events::target`) comes after 4, since the error log reads a
+//! CQ's number under it. A handler runs under that lock alone, and may take those of 5.
 
 #![forbid(unsafe_code)]
 #![deny(
@@ -26,12 +46,18 @@
     clippy::unwrap_used
 )]
 
+mod control;
 mod device;
 mod doorbell;
 mod engine;
+mod faults;
+mod limits;
 mod memory;
+mod port;
+mod prelude;
 mod queue;
 mod stats;
+mod uapi;
 mod verbs;
 
 use self::device::Device;

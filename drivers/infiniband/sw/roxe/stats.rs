@@ -1,42 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the device tells about itself: counters, the error log, and debugfs.
+//! Counters, tracepoints and the error log.
 
-pub(crate) mod debugfs;
 pub(crate) mod log;
 pub(crate) mod performance;
 
-use crate::device::Device;
-use kernel::{
-    prelude::*,
-    sync::{
-        new_mutex,
-        Arc,
-        Mutex, //
-    },
-};
+use crate::prelude::*;
 use roxe_kernel::{
     rdma::{
-        self,
+        Completion,
         CounterName,
         Link, //
     },
     sync::{
-        Bh,
         LocalCounters,
         PerCpuCounters, //
     },
-    trace,
-};
-use roxe_proto::{
-    counter::Counter,
-    number::Qpn,
-    run::{
-        Body,
-        Run,
-        Syndrome, //
-    },
-    wire::Packet,
 };
 
 /// The names of the counters, as the core takes them.
@@ -76,37 +55,12 @@ impl CounterSet {
     }
 
     /// Returns the quick way to count for a QP, or for the port with QP number 0.
-    pub(crate) fn tally<'a>(&'a self, link: &'a Link, qp: Qpn, bh: &'a Bh) -> Tally<'a> {
-        Tally {
+    pub(crate) fn stats<'a>(&'a self, link: &'a Link, qp: Qpn, bh: &'a Bh) -> Stats<'a> {
+        Stats {
             counters: self.0.local(bh),
             link,
             qp,
         }
-    }
-}
-
-impl rdma::CounterSet<Device> for CounterSet {
-    fn create(device: &Device) -> Result<Arc<Self>> {
-        let set = Self::new()?;
-        device
-            .counters
-            .bound
-            .lock()
-            .live
-            .push(set.clone(), GFP_KERNEL)?;
-        Ok(set)
-    }
-
-    fn retire(&self, device: &Device) {
-        let mut bound = device.counters.bound.lock();
-        bound.live.retain(|set| !core::ptr::eq(&**set, self));
-        for (index, total) in bound.retired.iter_mut().enumerate() {
-            *total = total.wrapping_add(self.0.sum(index));
-        }
-    }
-
-    fn read(&self, values: &mut [u64]) {
-        fill(values, |counter| self.get(counter));
     }
 }
 
@@ -131,6 +85,22 @@ impl Counters {
         })
     }
 
+    /// Creates a set that QPs can be bound to. May sleep.
+    pub(crate) fn create_set(&self) -> Result<Arc<CounterSet>> {
+        let set = CounterSet::new()?;
+        self.bound.lock().live.push(set.clone(), GFP_KERNEL)?;
+        Ok(set)
+    }
+
+    /// Keeps only the sums of a set that no QP uses any more. May sleep.
+    pub(crate) fn retire(&self, set: &CounterSet) {
+        let mut bound = self.bound.lock();
+        bound.live.retain(|live| !core::ptr::eq(&**live, set));
+        for (index, total) in bound.retired.iter_mut().enumerate() {
+            *total = total.wrapping_add(set.0.sum(index));
+        }
+    }
+
     /// Returns a counter with what bound QPs added, for readers whose sums the core does not make.
     /// May sleep.
     pub(crate) fn total(&self, counter: Counter) -> u64 {
@@ -144,13 +114,13 @@ impl Counters {
 
 /// Counts the events of one turn, and traces those that are drops or resends.
 #[derive(Clone, Copy)]
-pub(crate) struct Tally<'a> {
+pub(crate) struct Stats<'a> {
     counters: LocalCounters<'a, { Counter::COUNT }>,
     link: &'a Link,
     qp: Qpn,
 }
 
-impl Tally<'_> {
+impl Stats<'_> {
     #[inline(always)]
     pub(crate) fn add(&self, counter: Counter, amount: u32) {
         self.counters.add(counter as usize, amount.into());
@@ -165,20 +135,49 @@ impl Tally<'_> {
         }
     }
 
+    pub(crate) fn completion(&self, cqe: &Completion) {
+        self.add(Counter::Completions, 1);
+        trace::completion(self.link, cqe.qp, cqe.opcode, cqe.status, cqe.byte_len);
+    }
+
+    /// Counts the hit of a fault rule with this action.
+    pub(crate) fn fault(&self, action: &'static CStr) {
+        self.add(Counter::InjectedFaults, 1);
+        trace::fault(self.link, self.qp.get(), action);
+    }
+
     /// Counts the packets of a run, and their bytes.
     pub(crate) fn traffic(&self, direction: Direction, packet: &Packet) {
         self.run(direction, &packet.run, packet.wire_len());
     }
 
-    /// The same for a run that takes `len` bytes on the wire.
+    /// Counts the first `packets` of a run that went to `to` by a call, as the wire would have.
     #[inline(always)]
-    pub(crate) fn run(&self, direction: Direction, run: &Run, len: u32) {
+    pub(crate) fn direct(&self, to: &Stats<'_>, packet: &Packet, packets: u32, mtu: Mtu) {
+        let part;
+        let packet = match packets {
+            0 => return,
+            _ if packets == packet.run.packets => packet,
+            _ => {
+                let run = packet.run.slice(0, packets, mtu);
+                part = Packet { run, ..*packet };
+                &part
+            }
+        };
+        let bytes = packet.wire_len();
+        self.run(Direction::DirectOut, &packet.run, bytes);
+        to.run(Direction::DirectIn, &packet.run, bytes);
+    }
+
+    /// Counts a run that takes `len` bytes on the wire.
+    #[inline]
+    fn run(&self, direction: Direction, run: &Run, len: u32) {
         self.volume(direction, run.packets, len);
         self.trace(direction, run);
     }
 
     /// Counts packets that take `len` bytes on the wire.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn volume(&self, direction: Direction, packets: u32, len: u32) {
         let counters = match direction {
             Direction::Out | Direction::DirectOut => (Counter::SentPackets, Counter::SentBytes),
@@ -188,7 +187,7 @@ impl Tally<'_> {
         self.add(counters.1, len);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn trace(&self, direction: Direction, run: &Run) {
         let name = match direction {
             Direction::Out => c"tx",
@@ -234,7 +233,7 @@ fn operation(body: &Body) -> &'static CStr {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn is_drop(counter: Counter) -> bool {
     counter == Counter::OutOfBuffer
         || (Counter::DropIcrc..=Counter::TxDropRefused).contains(&counter)

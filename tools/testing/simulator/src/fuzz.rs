@@ -2,10 +2,14 @@
 
 //! Fuzz entry points. Each takes any bytes, and panics if the transport misbehaves on them.
 
-use crate::{frame, memory::BASE, prelude::*};
-use roxe_proto::{
-    abi::{self, Buffer, SendSlot},
+use crate::{
     depth::{Kind, Shape},
+    frame,
+    memory::BASE,
+    prelude::*,
+    wqe::{self, Buffer, SendSlot},
+};
+use roxe_proto::{
     faults,
     number::MAX_MESSAGE,
     request::{Opcode, Sender},
@@ -53,7 +57,7 @@ impl Input<'_> {
         let addr = BASE + u64::from(self.byte() & 0xf8);
         Span {
             addr: self.mostly(addr, |input| input.pick(&[addr + 1, addr + 3800, 0, !7])),
-            key: self.mostly(KEY, |input| Key(input.word())),
+            key: self.mostly(KEY, |input| Rkey(input.word())),
             len: self.mostly(len, |input| input.pick(&[0, 9, 600, MAX_MESSAGE, !0])),
         }
     }
@@ -79,7 +83,7 @@ impl Input<'_> {
                 target: self.span(len),
                 immediate: self.immediate(),
             },
-            2 => Body::Send(Notice::Invalidate(self.mostly(Key::new(2, 7), |_| KEY))),
+            2 => Body::Send(Notice::Invalidate(self.mostly(Rkey(0x207), |_| KEY))),
             3 => Body::Read(self.span(len)),
             4 => Body::Atomic(cell(self), Atomic::FetchAdd(self.long())),
             5 => {
@@ -230,7 +234,7 @@ pub fn requester(data: &[u8]) {
                     Body::Atomic(..) => 8,
                     _ => len,
                 };
-                let key = Key::new(9, 0);
+                let key = Rkey(0x900);
                 let others = [
                     Work::Local(Memory::registration(key)),
                     Work::Local(KeyChange::Invalidate(key)),
@@ -281,14 +285,14 @@ pub fn wqe(data: &[u8]) {
     let shape = Shape::new(Kind::Send, 1, 2, 0).unwrap();
     let len = match wqe.buffer.within(&shape) {
         Ok(Buffer::Inline(len)) => {
-            assert!(abi::SEND_HEADER + len <= 1 << shape.slot_shift);
+            assert!(wqe::SEND_HEADER + len <= 1 << shape.slot_shift);
             assert!(wqe.posted.opcode.carries_data());
             len.into()
         }
         Ok(Buffer::Sges(count)) => {
-            assert!(abi::SEND_HEADER + count * abi::SGE_LEN <= 1 << shape.slot_shift);
+            assert!(wqe::SEND_HEADER + count * wqe::SGE_LEN <= 1 << shape.slot_shift);
             (0..count)
-                .map(|_| u64::from(abi::decode_sge(&input.array()).len))
+                .map(|_| u64::from(wqe::decode_sge(&input.array()).1))
                 .sum()
         }
         Err(_) => return,

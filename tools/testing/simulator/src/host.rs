@@ -34,6 +34,8 @@ pub struct Host {
     pub now: Time,
     /// The percentage of copies that find their memory absent.
     pub absent: u32,
+    /// The time until which the responder finds all of its memory absent.
+    pub stalled_until: Time,
     pub(crate) dice: Rng,
     pub(crate) payload: Vec<u8>,
     pub(crate) grh: [u8; GRH_LEN],
@@ -54,6 +56,7 @@ impl Host {
             counters: [0; Counter::COUNT],
             now: Time(0),
             absent: 0,
+            stalled_until: Time(0),
             dice: Rng::default(),
             payload: Vec::new(),
             grh: [0; GRH_LEN],
@@ -63,12 +66,24 @@ impl Host {
     }
 
     /// Checks an access that is about to be made.
-    pub(crate) fn reach(&mut self, span: Span, need: Access) -> Result<&mut [u8], Fault> {
+    pub(crate) fn reach(&mut self, span: Span, need: Access) -> Result<&mut [u8], AccessError> {
         let range = self.memory.range(span, need)?;
         if !range.is_empty() && self.dice.chance(self.absent) {
-            return Err(Fault::Later);
+            return Err(AccessError::Later);
         }
         Ok(&mut self.memory.bytes[range])
+    }
+
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.now < self.stalled_until
+    }
+
+    /// Checks that the responder need not wait for `span`.
+    pub(crate) fn resident(&self, span: Span) -> Result<Span, AccessError> {
+        match span.len > 0 && self.is_stalled() {
+            true => Err(AccessError::Later),
+            false => Ok(span),
+        }
     }
 
     /// Returns a part of the buffer of a request that has not completed.
@@ -81,7 +96,7 @@ impl Host {
         part(self.held.expect("no receive is held"), offset, len)
     }
 
-    fn copy_in(&mut self, target: Span, from: u32, need: Access) -> Result<(), Fault> {
+    fn copy_in(&mut self, target: Span, from: u32, need: Access) -> Result<(), AccessError> {
         let range = from as usize..(from + target.len) as usize;
         let payload = std::mem::take(&mut self.payload);
         let bytes = self.reach(target, need);
@@ -119,11 +134,11 @@ impl requester::Host for Host {
         Ok(())
     }
 
-    fn place(&mut self, index: u32, offset: u32, from: u32, len: u32) -> Result<(), Fault> {
+    fn place(&mut self, index: u32, offset: u32, from: u32, len: u32) -> Result<(), AccessError> {
         self.copy_in(self.buffer(index, offset, len), from, Access::LOCAL_WRITE)
     }
 
-    fn place_value(&mut self, index: u32, value: u64) -> Result<(), Fault> {
+    fn place_value(&mut self, index: u32, value: u64) -> Result<(), AccessError> {
         self.reach(self.buffer(index, 0, 8), Access::LOCAL_WRITE)?
             .copy_from_slice(&value.to_ne_bytes());
         Ok(())
@@ -152,11 +167,12 @@ impl responder::Host for Host {
         Some(receive.map(|buffer| buffer.len.into()))
     }
 
-    fn place(&mut self, offset: u32, from: u32, len: u32) -> Result<(), Fault> {
-        self.copy_in(self.receive_buffer(offset, len), from, Access::LOCAL_WRITE)
+    fn place(&mut self, offset: u32, from: u32, len: u32) -> Result<(), AccessError> {
+        let target = self.resident(self.receive_buffer(offset, len))?;
+        self.copy_in(target, from, Access::LOCAL_WRITE)
     }
 
-    fn place_grh(&mut self) -> Result<(), Fault> {
+    fn place_grh(&mut self) -> Result<(), AccessError> {
         let grh = self.grh;
         self.reach(self.receive_buffer(0, GRH_LEN as u32), Access::LOCAL_WRITE)?
             .copy_from_slice(&grh);
@@ -173,14 +189,14 @@ impl responder::Host for Host {
         self.memory.range(span, need).map(drop)
     }
 
-    fn write(&mut self, target: Span, from: u32) -> Result<(), Fault> {
+    fn write(&mut self, target: Span, from: u32) -> Result<(), AccessError> {
         assert!(target.len > 0, "an empty access needs no key");
-        self.copy_in(target, from, Access::REMOTE_WRITE)
+        self.copy_in(self.resident(target)?, from, Access::REMOTE_WRITE)
     }
 
-    fn atomic(&mut self, target: Span, atomic: Atomic) -> Result<u64, Fault> {
+    fn atomic(&mut self, target: Span, atomic: Atomic) -> Result<u64, AccessError> {
         assert_eq!((target.addr % 8, target.len), (0, 8), "misshapen atomic");
-        self.reach(target, atomic.right())?;
+        self.reach(self.resident(target)?, atomic.right())?;
         Ok(self.memory.atomic(target, atomic))
     }
 
@@ -188,7 +204,7 @@ impl responder::Host for Host {
         self.memory.range(target, need).map(drop)
     }
 
-    fn invalidate(&mut self, key: Key) -> Result<(), Denial> {
+    fn invalidate(&mut self, key: Rkey) -> Result<(), Denial> {
         self.memory.change_key(KeyChange::Invalidate(key))
     }
 

@@ -19,23 +19,23 @@ pub mod rng;
 pub mod schedule;
 mod workload;
 
+#[path = "../../../../drivers/infiniband/sw/roxe/uapi/depth.rs"]
+pub mod depth;
+#[path = "../../../../drivers/infiniband/sw/roxe/uapi/wqe.rs"]
+pub mod wqe;
+
 /// The names that nearly every file of the simulator and its tests needs.
 pub mod prelude {
     pub use crate::{
         memory::{Memory, BAD_KEY, KEY},
-        pair::{Pair, Path},
+        pair::{Pair, Setup},
         qp::{Attributes, Qp},
         rng::Rng,
     };
     pub use roxe_proto::{
-        counter::Counter,
-        error::{Cause, Status},
-        memory::{Access, Denial, Fault, Grant, Reason, Span},
-        number::{Key, Msn, Mtu, Psn, Qpn},
-        request::{Bind, KeyChange, Request, Work},
+        prelude::*,
+        request::{Bind, Work},
         responder::{Event, Received},
-        run::{Atomic, Body, Flush, Notice, Run, Service, Syndrome},
-        time::Time,
-        wire::Packet,
+        run::{Atomic, Flush},
     };
 }

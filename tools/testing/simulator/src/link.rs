@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 /// How badly a link behaves. The default is a perfect link.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Faults {
+pub struct Impairments {
     /// The percentage of packets lost.
     pub loss: u32,
     /// The percentage of packets that arrive twice.
@@ -25,12 +25,12 @@ type Filter = Box<dyn Fn(&Run) -> bool>;
 pub struct Link {
     /// The nanoseconds that a packet takes.
     pub delay: u64,
-    /// The random faults.
-    pub faults: Faults,
-    /// Whether the random faults are suspended.
+    /// The random impairments.
+    pub impairments: Impairments,
+    /// Whether the random impairments are suspended.
     pub(crate) calm: bool,
     pub(crate) dice: Rng,
-    doomed: Vec<Filter>,
+    drops: Vec<Filter>,
     /// The packets on their way to each side, in order of arrival.
     pub(crate) queues: [VecDeque<(Time, Vec<u8>)>; 2],
 }
@@ -38,19 +38,19 @@ pub struct Link {
 impl Link {
     /// Loses the next packet that `filter` matches.
     pub fn drop_next(&mut self, filter: impl Fn(&Run) -> bool + 'static) {
-        self.doomed.push(Box::new(filter));
+        self.drops.push(Box::new(filter));
     }
 
     /// Sends a packet, and returns how many copies will arrive.
     pub(crate) fn send(&mut self, to: usize, now: Time, run: &Run, bytes: Vec<u8>) -> u32 {
-        if let Some(hit) = self.doomed.iter().position(|filter| filter(run)) {
-            drop(self.doomed.remove(hit));
+        if let Some(hit) = self.drops.iter().position(|filter| filter(run)) {
+            drop(self.drops.remove(hit));
             return 0;
         }
-        if self.strikes(self.faults.loss) {
+        if self.happens(self.impairments.loss) {
             return 0;
         }
-        let twice = self.strikes(self.faults.duplication);
+        let twice = self.happens(self.impairments.duplication);
         if twice {
             self.enqueue(to, now, bytes.clone());
         }
@@ -58,14 +58,14 @@ impl Link {
         1 + u32::from(twice)
     }
 
-    fn strikes(&mut self, percent: u32) -> bool {
+    fn happens(&mut self, percent: u32) -> bool {
         !self.calm && self.dice.chance(percent)
     }
 
     fn enqueue(&mut self, to: usize, now: Time, bytes: Vec<u8>) {
         let mut arrival = now.after(self.delay);
-        if self.strikes(self.faults.reordering) {
-            arrival = arrival.after(self.dice.between(1, self.faults.lateness).into());
+        if self.happens(self.impairments.reordering) {
+            arrival = arrival.after(self.dice.between(1, self.impairments.lateness).into());
         }
         let queue = &mut self.queues[to];
         let place = queue.partition_point(|(other, _)| *other <= arrival);

@@ -7,10 +7,10 @@ use std::ops::Range;
 
 /// The address of the first byte.
 pub const BASE: u64 = 0x7f00_0000_0000;
-/// The key of an ordinary region over all memory, with every right.
-pub const KEY: Key = Key::new(1, 0x5a);
+/// The key of an ordinary region over all memory, with every right. Local buffers have it too.
+pub const KEY: Rkey = Rkey(0x15a);
 /// A key that is never valid.
-pub const BAD_KEY: Key = Key::new(1, 0x5b);
+pub const BAD_KEY: Rkey = Rkey(0x15b);
 
 const ALL: Access = Access(Access::REMOTE.0 | Access::LOCAL_WRITE.0);
 
@@ -35,9 +35,9 @@ impl Memory {
     }
 
     /// Returns a key that has never been valid.
-    pub fn unused_key(&mut self) -> Key {
+    pub fn unused_key(&mut self) -> Rkey {
         self.issued += 1;
-        Key::new(1 + self.issued, 7)
+        Rkey(Key::new(1 + self.issued, 7).0)
     }
 
     /// Returns `span` under a new key that covers just it, and can be invalidated.
@@ -50,7 +50,7 @@ impl Memory {
 
     /// Checks an access, and returns where it lies. An empty one needs no key.
     pub fn range(&self, span: Span, need: Access) -> Result<Range<usize>, Denial> {
-        let Span { addr, key, len } = span;
+        let (addr, key, len) = (span.addr, span.key.into(), span.len);
         if len == 0 {
             return Ok(0..0);
         }
@@ -59,7 +59,7 @@ impl Memory {
         let start = named
             .unwrap_or(&whole)
             .admit(key, addr, len.into(), need)
-            .and_then(|_| whole.admit(KEY, addr, len.into(), Access::LOCAL_READ))
+            .and_then(|_| whole.admit(whole.key, addr, len.into(), Access::LOCAL_READ))
             .map_err(|reason| Denial { key, reason })? as usize;
         Ok(start..start + len as usize)
     }
@@ -93,16 +93,16 @@ impl Memory {
     }
 
     /// Returns the change that makes `key` an L_Key for all memory.
-    pub fn registration(key: Key) -> KeyChange {
+    pub fn registration(key: Rkey) -> KeyChange {
         KeyChange::Register(grant(key, 0, u64::MAX, Access::LOCAL_WRITE))
     }
 
     /// Makes a free key valid, or a valid one free. Doing either twice fails.
     pub fn change_key(&mut self, change: KeyChange) -> Result<(), Denial> {
         let (key, new) = match change {
-            KeyChange::Bind(b) => (b.key, Some(grant(b.key, b.addr, b.len, b.access))),
+            KeyChange::Bind(b) => (b.key.into(), Some(grant(b.key, b.addr, b.len, b.access))),
             KeyChange::Register(grant) => (grant.key, Some(grant)),
-            KeyChange::Invalidate(key) => (key, None),
+            KeyChange::Invalidate(key) => (key.into(), None),
         };
         let denial = |reason| Err(Denial { key, reason });
         match (self.grants.iter().position(|grant| grant.key == key), new) {
@@ -115,9 +115,9 @@ impl Memory {
     }
 }
 
-fn grant(key: Key, base: u64, len: u64, access: Access) -> Grant {
+fn grant(key: Rkey, base: u64, len: u64, access: Access) -> Grant {
     Grant {
-        key,
+        key: key.into(),
         base,
         len,
         access,

@@ -95,7 +95,10 @@ impl Direction<'_> {
                     effects.received.push(received(false, notice));
                     if let Notice::Invalidate(key) = notice {
                         let grants = &self.receiver.host.memory.grants;
-                        assert!(grants.iter().all(|grant| grant.key != key), "key is valid");
+                        assert!(
+                            grants.iter().all(|grant| grant.key != key.into()),
+                            "key is valid"
+                        );
                     }
                 }
                 Work::Message(Body::Write { target, immediate }) => {

@@ -3,7 +3,7 @@
 //! Two connected QPs on a virtual clock.
 
 use crate::{frame, link::Link, prelude::*};
-use roxe_proto::requester::Limit;
+use roxe_proto::route::{Choice, Destination, Route};
 
 /// The nanoseconds that a round of turns takes.
 const TICK: u64 = 1000;
@@ -13,15 +13,17 @@ const MAX_ROUNDS: u32 = 200_000;
 /// live peer must then never fail.
 const LAST_RETRIES: u8 = 4;
 
-/// How runs get from one QP to the other.
+/// Where the QPs are. From that, the driver's own [`Route`] chooses how their runs travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Path {
-    /// As packets, over the link.
+pub enum Setup {
+    /// On two devices, at the ends of the link.
     Link,
-    /// Whole, by a call.
+    /// On one device.
     Direct,
-    /// At the same moments as `Direct`, but packet by packet and through bytes.
+    /// The same, but each call hands its run over packet by packet and through bytes.
     Packets,
+    /// On one device, on which something asks for packets on the link now and then.
+    Switching,
 }
 
 /// Two QPs and what lies between them.
@@ -30,10 +32,10 @@ pub struct Pair {
     pub a: Qp,
     /// The other.
     pub b: Qp,
-    /// The link, which only [`Path::Link`] uses.
+    /// The link.
     pub link: Link,
-    /// The path.
-    pub path: Path,
+    /// Where the QPs are.
+    pub setup: Setup,
     /// The time.
     pub now: Time,
     /// Whether packets are IPv6.
@@ -45,6 +47,7 @@ pub struct Pair {
     /// Whether to print what is sent.
     pub trace: bool,
     pub(crate) dice: Rng,
+    loopback: bool,
 }
 
 impl Pair {
@@ -56,13 +59,14 @@ impl Pair {
             a: Qp::new(a),
             b: Qp::new(b),
             link,
-            path: Path::Link,
+            setup: Setup::Link,
             now: Time(0),
             ipv6: false,
             turn: 64,
             stalls: 0,
             trace: false,
             dice: Rng::default(),
+            loopback: false,
         }
     }
 
@@ -92,12 +96,17 @@ impl Pair {
             }
             let retries = |qp: &Qp| qp.requester.snapshot().retries;
             self.link.calm = retries(&self.a).min(retries(&self.b)) <= LAST_RETRIES;
+            self.loopback ^= self.setup == Setup::Switching && self.dice.chance(20);
             let busy = self.take_turn(0) | self.take_turn(1);
             let events = [
                 busy.then_some(self.now),
                 self.link.next_arrival(),
                 self.a.deadline(),
                 self.b.deadline(),
+                self.b
+                    .host
+                    .is_stalled()
+                    .then_some(self.b.host.stalled_until),
             ];
             let Some(next) = events.into_iter().flatten().min() else {
                 return;
@@ -112,8 +121,9 @@ impl Pair {
         let now = self.now;
         self.side(side).advance_to(now);
         self.side(1 - side).advance_to(now);
+        self.side(side).replay();
         while let Some((arrival, bytes)) = self.link.queues[side].pop_front() {
-            if arrival > now || !self.side(side).receive_frame(&bytes) {
+            if arrival > now || !self.arrive(side, &bytes) {
                 self.link.queues[side].push_front((arrival, bytes));
                 break;
             }
@@ -122,36 +132,64 @@ impl Pair {
         let busy = self.request(side) | self.respond(1 - side);
         self.a.settle();
         self.b.settle();
-        busy
+        let waits = |qp: &Qp| !qp.backlog.is_empty() && !qp.host.is_stalled();
+        busy || waits(&self.a) || waits(&self.b)
+    }
+
+    /// Takes a packet from the link. Returns `false` for a response that must wait there.
+    fn arrive(&mut self, side: usize, bytes: &[u8]) -> bool {
+        if self.side(side).receive_frame(bytes) {
+            return true;
+        }
+        let (Packet { run, .. }, payload) = frame::parse(bytes).unwrap();
+        if !run.body.is_response() {
+            self.side(side).keep(&run, 0, payload);
+        }
+        !run.body.is_response()
     }
 
     fn request(&mut self, side: usize) -> bool {
-        let limit = Limit {
-            packets: self.turn,
-            direct: self.path != Path::Link,
+        let destination = match self.setup {
+            Setup::Link => Destination::Remote,
+            _ if self.loopback => Destination::Loopback,
+            _ => Destination::Local,
         };
-        let next = self.side(side).next_request(limit);
-        if let Ok(Some((outgoing, payload))) = &next {
-            let packets = self.transmit(side, &outgoing.run, payload);
-            let qp = self.side(side);
-            qp.requester.sent(&mut qp.host, outgoing, packets);
-        }
-        !matches!(next, Ok(None))
+        let (turn, qp) = (self.turn, self.side(side));
+        let mtu = qp.attributes.mtu;
+        let (outgoing, payload) = match qp.next_request(qp.route.limit(mtu, mtu.span(turn), turn)) {
+            Ok(Some(next)) => next,
+            other => return other.is_err(),
+        };
+        let packets = match qp.route.choose(destination, &qp.requester) {
+            Choice::Wait => return false,
+            Choice::Again => return self.request(side),
+            choice => self.transmit(side, choice == Choice::Direct, &outgoing.run, &payload),
+        };
+        let qp = self.side(side);
+        qp.requester.sent(&mut qp.host, &outgoing, packets);
+        true
     }
 
     fn respond(&mut self, side: usize) -> bool {
-        let turn = self.turn;
-        let next = self.side(side).next_response(turn);
-        if let Ok(Some((response, payload))) = &next {
-            let packets = self.transmit(side, &response.run, payload);
-            self.side(side).responder.sent(response, packets);
-        }
+        let (turn, direct) = (self.turn, self.side(1 - side).route != Route::Packets);
+        let busy = match self.side(side).next_response(turn) {
+            Ok(Some((response, payload))) => {
+                let packets = self.transmit(side, direct, &response.run, &payload);
+                self.side(side).responder.sent(&response, packets);
+                true
+            }
+            other => other.is_err() && !self.side(side).host.is_stalled(),
+        };
         // On the link, the other side's turn may still have to fetch what arrived for it.
-        !matches!(next, Ok(None)) || self.side(1 - side).responder.poll(1).is_some()
+        let other = self.side(1 - side);
+        busy || other
+            .responder
+            .poll(1)
+            .is_some_and(|next| other.host.resident(next.source).is_ok())
     }
 
     /// Sends what it can of a run, and returns how many packets that was.
-    fn transmit(&mut self, from: usize, run: &Run, payload: &[u8]) -> u32 {
+    fn transmit(&mut self, from: usize, direct: bool, run: &Run, payload: &[u8]) -> u32 {
         assert!((1..=self.turn).contains(&run.packets), "run beyond limit");
         let Attributes { service, mtu, .. } = self.side(from).attributes;
         let packets = match self.dice.chance(self.stalls) {
@@ -163,9 +201,14 @@ impl Pair {
         }
 
         let whole = frame::address(run.slice(0, packets, mtu), service, self.ipv6);
-        let (path, to, mut taken, mut bytes) = (self.path, 1 - from, 0, 0);
-        if path == Path::Direct {
+        let (to, mut taken, mut bytes) = (1 - from, 0, 0);
+        if direct && self.setup != Setup::Packets {
             taken = self.side(to).receive(&whole.run, payload);
+            if taken < packets && !run.body.is_response() {
+                let sent = self.side(from).route.stall(&whole, taken, mtu).run;
+                self.side(to).keep(&sent, taken, payload);
+                taken = sent.packets;
+            }
             self.log(from, &whole.run, taken);
             if taken > 0 {
                 bytes = frame::address(run.slice(0, taken, mtu), service, self.ipv6).wire_len();
@@ -173,10 +216,10 @@ impl Pair {
         } else {
             for (packet, frame) in frame::split(whole, payload, mtu) {
                 let len = frame.len() as u32;
-                let copies = match path {
-                    Path::Link => self.link.send(to, self.now, &packet, frame),
-                    _ if self.side(to).receive_frame(&frame) => 1,
-                    _ => break,
+                let copies = match direct {
+                    false => self.link.send(to, self.now, &packet, frame),
+                    true if self.side(to).receive_frame(&frame) => 1,
+                    true => break,
                 };
                 self.log(from, &packet, copies);
                 (taken, bytes) = (taken + 1, bytes + len);

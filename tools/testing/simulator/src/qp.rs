@@ -10,7 +10,9 @@ use crate::{
 use roxe_proto::{
     requester::{self, Limit, Outgoing, Requester, Step},
     responder::{self, Reply, Responder, Response},
+    route::Route,
 };
+use std::collections::VecDeque;
 
 /// The attributes of a QP.
 #[derive(Clone, Copy, Debug)]
@@ -57,6 +59,10 @@ pub struct Qp {
     pub requester: Requester,
     /// The receiving half.
     pub responder: Responder<Vec<Reply>>,
+    /// The route of its requests.
+    pub route: Route,
+    /// The packets of requests that wait for memory, with their payload.
+    pub(crate) backlog: VecDeque<(Run, Vec<u8>)>,
     /// The rest.
     pub host: Host,
     /// Whether it is in ERR.
@@ -89,6 +95,8 @@ impl Qp {
             attributes,
             requester,
             responder: Responder::new(receiving, attributes.rq_psn, replies),
+            route: Route::default(),
+            backlog: VecDeque::new(),
             host: Host::new(),
             in_error: false,
         }
@@ -137,8 +145,8 @@ impl Qp {
             let source = self.host.buffer(index, offset, outgoing.run.len);
             match self.host.reach(source, Access::LOCAL_READ) {
                 Ok(payload) => return Ok(Some((outgoing, payload.to_vec()))),
-                Err(Fault::Later) => return Err(Absent),
-                Err(Fault::Denied(denial)) => {
+                Err(AccessError::Later) => return Err(Absent),
+                Err(AccessError::Denied(denial)) => {
                     let cause = Cause::LocalKey(denial);
                     self.requester.refuse(&mut self.host, index, cause);
                 }
@@ -153,10 +161,11 @@ impl Qp {
             let Some(response) = self.responder.poll(packets) else {
                 return Ok(None);
             };
-            match self.host.reach(response.source, Access::REMOTE_READ) {
+            let source = self.host.resident(response.source);
+            match source.and_then(|source| self.host.reach(source, Access::REMOTE_READ)) {
                 Ok(payload) => return Ok(Some((response, payload.to_vec()))),
-                Err(Fault::Later) => return Err(Absent),
-                Err(Fault::Denied(denial)) => {
+                Err(AccessError::Later) => return Err(Absent),
+                Err(AccessError::Denied(denial)) => {
                     self.responder.refuse(&mut self.host, &response, denial);
                 }
             }
@@ -170,13 +179,36 @@ impl Qp {
             self.host.add(Counter::DropQpState, run.packets);
             return run.packets;
         }
+        if !run.body.is_response() && !self.backlog.is_empty() {
+            return 0;
+        }
         payload.clone_into(&mut self.host.payload);
         let taken = match run.body.is_response() {
             true => self.requester.receive(&mut self.host, run),
             false => self.responder.receive(&mut self.host, run),
         };
-        assert!(taken == run.packets || (taken < run.packets && self.host.absent > 0));
+        let may_wait = self.host.absent > 0 || self.host.is_stalled();
+        assert!(taken == run.packets || (taken < run.packets && may_wait));
         taken
+    }
+
+    /// Puts the packets of a run of requests in the backlog, from number `first` on.
+    pub(crate) fn keep(&mut self, run: &Run, first: u32, payload: &[u8]) {
+        let mtu = self.attributes.mtu;
+        for n in first..run.packets {
+            let packet = run.slice(n, 1, mtu);
+            let bytes = &payload[mtu.span(n) as usize..][..packet.len as usize];
+            self.backlog.push_back((packet, bytes.to_vec()));
+        }
+    }
+
+    /// Executes as much of the backlog as memory allows.
+    pub(crate) fn replay(&mut self) {
+        let mut rest = std::mem::take(&mut self.backlog);
+        while (rest.front()).is_some_and(|(run, payload)| self.receive(run, payload) == 1) {
+            rest.pop_front();
+        }
+        self.backlog = rest;
     }
 
     /// Takes a packet from the wire, and returns whether it is dealt with.

@@ -2,7 +2,7 @@
 
 //! One seed, one schedule: a connection, a workload, the moments of posting, and bad luck.
 
-use crate::{link::Faults, model, prelude::*, workload::Workload};
+use crate::{link::Impairments, model, prelude::*, workload::Workload};
 use std::{fmt, panic};
 
 /// The sums of the counters of both QPs.
@@ -34,39 +34,53 @@ pub fn run_all(seeds: impl Iterator<Item = u64>, trace: bool) -> Result<Counters
     Ok(sums)
 }
 
+/// Runs a workload whose responder waits `nanos` for its memory, on one device and on two.
+///
+/// Returns the statuses of the requests for each, and whether that took longer than the wait.
+pub fn stall(rng: &mut Rng, nanos: u64) -> [(Vec<Status>, bool); 2] {
+    let mut schedule = Schedule::new(rng, false);
+    // A buffer that ends half-way is found only if the window reaches that far, on any route.
+    while schedule.workload.mistake.map(|m| m.status) == Some(Status::LocalProtection) {
+        schedule = Schedule::new(rng, false);
+    }
+    schedule.workload.sides[1].sends.clear();
+    schedule.workload.sides[0].receives.clear();
+    [Setup::Direct, Setup::Link].map(|setup| {
+        let mut pair = schedule.post(setup, Time(nanos));
+        pair.run_until(Time(nanos - 1));
+        let late = pair.a.host.sent.len() < pair.a.host.sends.len();
+        pair.run_until_idle();
+        if pair.a.count(Counter::RetriesExceeded) == 0 {
+            model::check(&schedule.workload, [&pair.a, &pair.b], false);
+        }
+        (pair.a.statuses(), late)
+    })
+}
+
 fn run(seed: u64, trace: bool) -> Counters {
     let mut rng = Rng(seed).fork();
-    let mtu = Mtu::from_code(rng.pick(&[1, 1, 1, 1, 1, 1, 1, 2, 2, 3, 4, 5])).unwrap();
-    let workload = Workload::new(&mut rng, mtu);
-    let mut schedule = Schedule {
-        workload: &workload,
-        mtu,
-        faults: Faults::default(),
-        absent: rng.pick(&[0, 0, 10, 30]),
-        dice: rng.fork(),
-        trace,
-    };
+    let mut schedule = Schedule::new(&mut rng, trace);
     let pair = match rng.between(0, 9) {
-        0 => schedule.play(Path::Link),
-        1 => schedule.play(Path::Direct),
+        0 => schedule.play(Setup::Link),
+        1 => schedule.play(rng.pick(&[Setup::Direct, Setup::Switching])),
         2 => {
-            // The two paths make different numbers of copies, so none may be put off by chance.
+            // The two make different numbers of copies, so none may be put off by chance.
             schedule.absent = 0;
-            let pairs = [Path::Direct, Path::Packets].map(|path| schedule.play(path));
+            let pairs = [Setup::Direct, Setup::Packets].map(|setup| schedule.play(setup));
             let [direct, packets] = pairs;
             assert_same(&direct.a, &packets.a);
             assert_same(&direct.b, &packets.b);
             direct
         }
         _ => {
-            schedule.faults = Faults {
+            schedule.impairments = Impairments {
                 loss: rng.pick(&[0, 2, 10, 30]),
                 duplication: rng.pick(&[0, 5, 30]),
                 reordering: rng.pick(&[0, 5, 30]),
                 // The longest outlasts the ACK timeout.
                 lateness: rng.pick(&[5_000, 100_000, 3_000_000]),
             };
-            schedule.play(Path::Link)
+            schedule.play(rng.pick(&[Setup::Link, Setup::Link, Setup::Link, Setup::Switching]))
         }
     };
     std::array::from_fn(|n| u64::from(pair.a.host.counters[n] + pair.b.host.counters[n]))
@@ -87,17 +101,29 @@ fn assert_same(direct: &Qp, packets: &Qp) {
     );
 }
 
-struct Schedule<'a> {
-    workload: &'a Workload,
+struct Schedule {
+    workload: Workload,
     mtu: Mtu,
-    faults: Faults,
+    impairments: Impairments,
     absent: u32,
     dice: Rng,
     trace: bool,
 }
 
-impl Schedule<'_> {
-    fn connect(&self, rng: &mut Rng, path: Path) -> Pair {
+impl Schedule {
+    fn new(rng: &mut Rng, trace: bool) -> Self {
+        let mtu = Mtu::from_code(rng.pick(&[1, 1, 1, 1, 1, 1, 1, 2, 2, 3, 4, 5])).unwrap();
+        Self {
+            workload: Workload::new(rng, mtu),
+            mtu,
+            impairments: Impairments::default(),
+            absent: rng.pick(&[0, 0, 10, 30]),
+            dice: rng.fork(),
+            trace,
+        }
+    }
+
+    fn connect(&self, rng: &mut Rng, setup: Setup) -> Pair {
         let psns = [0; 2].map(|_| {
             let edge = rng.pick(&[0, 0, Psn::HALF, 0x12_3456]);
             Psn::new(edge.wrapping_sub(rng.between(0, 20)))
@@ -113,14 +139,14 @@ impl Schedule<'_> {
             ..Attributes::RC
         });
         let mut pair = Pair::new(a, b);
-        pair.path = path;
+        pair.setup = setup;
         pair.trace = self.trace;
         pair.ipv6 = rng.chance(50);
         pair.turn = rng.pick(&[1, 2, 5, 64, 512]);
         pair.stalls = rng.pick(&[0, 0, 30]);
         pair.dice = rng.fork();
         pair.link.delay = rng.pick(&[1_000, 5_000, 60_000]);
-        pair.link.faults = self.faults;
+        pair.link.impairments = self.impairments;
         pair.link.dice = rng.fork();
         for (side, work) in self.workload.sides.iter().enumerate() {
             let host = &mut pair.side(side).host;
@@ -131,10 +157,13 @@ impl Schedule<'_> {
         pair
     }
 
-    /// Runs the workload to its end, and checks the outcome.
-    fn play(&self, path: Path) -> Pair {
+    /// Runs the workload until all of it is posted.
+    fn post(&self, setup: Setup, stalled_until: Time) -> Pair {
         if self.trace {
-            println!("{path:?}, {:?}, {:?}", self.faults, self.workload.mistake);
+            println!(
+                "{setup:?}, {:?}, {:?}",
+                self.impairments, self.workload.mistake
+            );
             for (name, side) in ["a", "b"].iter().zip(&self.workload.sides) {
                 side.sends
                     .iter()
@@ -142,7 +171,8 @@ impl Schedule<'_> {
             }
         }
         let rng = &mut self.dice.clone();
-        let mut pair = self.connect(rng, path);
+        let mut pair = self.connect(rng, setup);
+        pair.b.host.stalled_until = stalled_until;
         let mut sends = self.workload.sides.each_ref().map(|side| side.sends.iter());
         let mut receives = self
             .workload
@@ -162,10 +192,17 @@ impl Schedule<'_> {
             }
             pair.run_until(pair.now.after(rng.pick(&[1_000, 20_000, 200_000])));
         }
+        pair
+    }
+
+    /// Runs the workload to its end, and checks the outcome.
+    fn play(&self, setup: Setup) -> Pair {
+        let mut pair = self.post(setup, Time(0));
         pair.run_until_idle();
 
-        let faulty = self.faults.loss + self.faults.duplication + self.faults.reordering > 0;
-        model::check(self.workload, [&pair.a, &pair.b], faulty);
+        let faulty =
+            self.impairments.loss + self.impairments.duplication + self.impairments.reordering > 0;
+        model::check(&self.workload, [&pair.a, &pair.b], faulty);
         // Recovery must not hide a stall: a perfect link needs none.
         let silent = self.workload.mistake.map(|m| m.status) == Some(Status::RetryExceeded);
         if !faulty && !silent {

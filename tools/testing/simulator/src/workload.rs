@@ -104,7 +104,10 @@ impl Author<'_> {
     fn buffer(&mut self, len: u32) -> Span {
         let buffer = self.local.memory.alloc(&self.rng.bytes(len));
         match self.changed {
-            Some(KeyChange::Register(Grant { key, .. })) => Span { key, ..buffer },
+            Some(KeyChange::Register(grant)) => Span {
+                key: Rkey(grant.key.0),
+                ..buffer
+            },
             _ => buffer,
         }
     }
@@ -205,14 +208,13 @@ impl Author<'_> {
     fn change_key(&mut self) {
         let key = self.local.memory.unused_key();
         let change = match self.changed {
-            Some(KeyChange::Register(Grant { key, .. }) | KeyChange::Bind(Bind { key, .. })) => {
-                KeyChange::Invalidate(key)
-            }
+            Some(KeyChange::Register(grant)) => KeyChange::Invalidate(Rkey(grant.key.0)),
+            Some(KeyChange::Bind(bind)) => KeyChange::Invalidate(bind.key),
             _ if self.rng.chance(70) => Memory::registration(key),
             _ => KeyChange::Bind(Bind {
                 window: key,
                 key,
-                region: KEY,
+                region: Lkey(KEY.0),
                 access: Access::REMOTE_READ,
                 addr: crate::memory::BASE,
                 len: 8,

@@ -1,29 +1,46 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A queue pair.
+//! A queue pair: its state, and the ways to give it a turn.
 
 use super::{
-    alarm::Alarm,
-    inject::Target,
-    receiving::RecvSide,
-    sending::SendSide, //
+    modify::Prepared,
+    receive::RecvSide,
+    send::{
+        Origin,
+        SendSide,
+        Snapshot, //
+    },
+    timer::Timer,
+    turn::{
+        Peer,
+        Stop,
+        Turn, //
+    },
+    Engine,
+    State, //
 };
 use crate::{
-    device::Device,
     doorbell::{
+        Doorbell,
         Owner,
-        Seat, //
+        Schedulable, //
+    },
+    faults::{
+        Hooks,
+        Target, //
     },
     memory::{
         Domain,
         Pager, //
     },
+    prelude::*,
     queue::{
         CompletionQueue,
+        Queue,
         RecvQueue,
         SendQueue, //
     },
-    stats::CounterSet,
+    stats::CounterSet, //
 };
 use kernel::{
     list::{
@@ -33,83 +50,44 @@ use kernel::{
         ListLinks,
         TryNewListArc, //
     },
-    prelude::*,
-    sync::{
-        atomic::{
-            Atomic,
-            Full,
-            Relaxed, //
-        },
-        new_spinlock,
-        rcu,
-        Arc, //
-    },
+    sync::rcu,
     time::hrtimer::HrTimer,
     workqueue::{
+        impl_has_work,
         new_work,
-        Work, //
+        Work,
+        WorkItem, //
     },
 };
 use roxe_kernel::{
-    rdma::Events,
-    sync::{
-        peek,
-        RcuCell,
-        SpinLockBh, //
+    rdma::{
+        Events,
+        QpChange, //
     },
-    trace, //
-};
-use roxe_proto::{
-    counter::Counter,
-    number::Qpn,
-    run::Service, //
+    sync::RcuCell, //
 };
 
-/// The state of a QP, with the values of `enum ib_qp_state`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum State {
-    Reset,
-    Init,
-    Rtr,
-    Rts,
-    Sqd,
-    Sqe,
-    Err,
-}
+/// The most turns that a doorbell gives its QP, while the workers are busy with other owners.
+const OWN_TURNS: u32 = 8;
 
-impl State {
-    pub(super) fn from_code(code: u32) -> Option<Self> {
-        use State::*;
-
-        [Reset, Init, Rtr, Rts, Sqd, Sqe, Err]
-            .get(code as usize)
-            .copied()
-    }
-
-    /// Returns whether sends may be posted.
-    pub(crate) fn takes_sends(self) -> bool {
-        !matches!(self, Self::Reset | Self::Init | Self::Rtr)
-    }
-
-    pub(super) fn takes_packets(self) -> bool {
-        !matches!(self, Self::Reset | Self::Init | Self::Err)
-    }
-}
-
-/// What a QP is made of.
-pub(crate) struct Parts {
-    pub(crate) device: Arc<Device>,
-    pub(crate) number: Qpn,
-    pub(crate) service: Service,
-    pub(crate) domain: Domain,
-    pub(crate) owner: Arc<Owner>,
-    pub(crate) events: Arc<Events>,
+/// Where a QP takes its requests from, and where it reports on them.
+pub(crate) struct Queues {
     pub(crate) sq: SendQueue,
     /// The QP's own receive queue, or its SRQ.
     pub(crate) rq: Arc<RecvQueue>,
     pub(crate) send_cq: Arc<CompletionQueue>,
     pub(crate) recv_cq: Arc<CompletionQueue>,
+    pub(crate) events: Arc<Events>,
     pub(crate) signal_all: bool,
+}
+
+impl Queues {
+    pub(super) fn cq(&self, queue: Queue) -> &CompletionQueue {
+        match queue {
+            Queue::Send => &self.send_cq,
+            Queue::Receive => &self.recv_cq,
+        }
+    }
 }
 
 /// A queue pair.
@@ -117,7 +95,11 @@ pub(crate) struct Parts {
 /// Workers, timers and packets may hold it after it is destroyed. They then find it in RESET.
 #[pin_data]
 pub(crate) struct Qp {
-    parts: Parts,
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) number: Qpn,
+    pub(crate) service: Service,
+    pub(super) domain: Domain,
+    pub(crate) queues: Queues,
     /// A consumer changes it under both locks, an error under either.
     state: Atomic<u32>,
     #[pin]
@@ -132,21 +114,25 @@ pub(crate) struct Qp {
     pub(super) replies_due: Atomic<u32>,
     /// Whether a request has come over the wire since the last doorbell.
     pub(super) heard_request: Atomic<bool>,
-    /// This and `target` are rarely used, and lie apart so that the rest fits into 1 KiB.
+    /// The QP of this device whose responses the send side collects by a call, or 0.
+    pub(super) collects_from: Atomic<u32>,
+    /// Whether that QP has responses that were not there at the last call. Set under its lock.
+    pub(super) responses_wait: Atomic<bool>,
+    /// This and `hooks` are rarely used, and lie apart so that the rest fits into 1 KiB.
     pub(super) pager: Pin<KBox<Pager>>,
-    pub(crate) seat: Seat,
+    pub(crate) hooks: Pin<KBox<Hooks>>,
+    pub(super) doorbell: Doorbell<Qp>,
     #[pin]
     links: ListLinks,
     #[pin]
     tracker: AtomicTracker,
     #[pin]
-    pub(super) timer: HrTimer<Qp>,
+    pub(super) hrtimer: HrTimer<Qp>,
+    #[pin]
+    pub(super) timer: Timer,
     /// The turn that follows a kernel consumer's post.
     #[pin]
-    pub(super) posted: Work<Qp>,
-    #[pin]
-    pub(super) alarm: Alarm,
-    pub(super) target: Pin<KBox<Target>>,
+    posted: Work<Qp>,
 }
 
 impl_list_arc_safe! {
@@ -157,44 +143,55 @@ impl_list_item! {
     impl ListItem<0> for Qp { using ListLinks { self.links }; }
 }
 
-impl core::ops::Deref for Qp {
-    type Target = Parts;
-
-    fn deref(&self) -> &Parts {
-        &self.parts
-    }
+impl_has_work! {
+    impl HasWork<Self> for Qp { self.posted }
 }
 
 impl Qp {
-    pub(crate) fn new(parts: Parts) -> Result<Arc<Self>> {
-        let (send, recv) = (SendSide::new(&parts)?, RecvSide::new(&parts)?);
-        let counters = RcuCell::new(Some(parts.device.counters.port.clone()));
-        let seat = parts.device.fifo.new_seat();
-        let target = KBox::pin_init(Target::new(parts.number), GFP_KERNEL_ACCOUNT)?;
+    pub(crate) fn new(
+        engine: &Arc<Engine>,
+        number: Qpn,
+        service: Service,
+        domain: Domain,
+        owner: Arc<Owner<Self>>,
+        queues: Queues,
+    ) -> Result<Arc<Self>> {
+        let (send, recv) = (
+            SendSide::new(service, &queues)?,
+            RecvSide::new(service, &queues)?,
+        );
+        let hooks = Hooks::new(engine.rules.clone(), number, service);
+        let hooks = KBox::pin_init(hooks, GFP_KERNEL_ACCOUNT)?;
         let pager = KBox::pin_init(Pager::new(), GFP_KERNEL_ACCOUNT)?;
         let qp = pin_init!(Self {
-            parts,
+            counters: RcuCell::new(Some(engine.port.counters.port.clone())),
+            doorbell: Doorbell::new(&engine.fifo, owner),
+            engine: engine.clone(),
+            number,
+            service,
+            domain,
+            queues,
             state: Atomic::new(State::Reset as u32),
             send <- SpinLockBh::new(new_spinlock!(send, "Qp::send")),
             recv <- SpinLockBh::new(new_spinlock!(recv, "Qp::recv")),
-            counters,
             served: Atomic::new(0),
             replies_due: Atomic::new(0),
             heard_request: Atomic::new(false),
+            collects_from: Atomic::new(0),
+            responses_wait: Atomic::new(false),
             pager,
-            seat,
+            hooks,
             links <- ListLinks::new(),
             tracker <- AtomicTracker::new(),
-            timer <- HrTimer::new(),
+            hrtimer <- HrTimer::new(),
+            timer <- Timer::new(),
             posted <- new_work!("Qp::posted"),
-            alarm <- Alarm::new(),
-            target,
         });
         Arc::pin_init(qp, GFP_KERNEL_ACCOUNT)
     }
 
-    pub(crate) fn is_user(&self) -> bool {
-        self.sq.is_user()
+    pub(super) fn is_user(&self) -> bool {
+        self.queues.sq.is_user()
     }
 
     pub(crate) fn state(&self) -> State {
@@ -206,7 +203,7 @@ impl Qp {
         self.trace_state(self.state.xchg(to as u32, Full), to);
     }
 
-    /// Moves to SQE, unless the receiving side has moved to ERR. The caller holds the send lock.
+    /// Moves to SQE, unless the receive side has moved to ERR. The caller holds the send lock.
     pub(super) fn stop_sending(&self, from: State) {
         if let Ok(from) = self.state.cmpxchg(from as u32, State::Sqe as u32, Full) {
             self.trace_state(from, State::Sqe);
@@ -215,22 +212,17 @@ impl Qp {
 
     fn trace_state(&self, from: u32, to: State) {
         if from != to as u32 {
-            trace::qp_state(&self.device.link, self.number.get(), from, to as u32);
+            trace::qp_state(&self.engine.port.link, self.number.get(), from, to as u32);
         }
     }
 
-    /// Returns the work requests that wait for a worker, if the QP is in the FIFO.
-    pub(crate) fn backlog(&self) -> u32 {
-        let sends = self.sq.posted_since(self.served.load(Relaxed));
-        sends.saturating_add(self.replies_due.load(Relaxed))
-    }
-
-    pub(crate) fn has_receives(&self) -> bool {
-        self.rq.len() > 0
-    }
-
-    pub(crate) fn has_overrun_cq(&self) -> bool {
-        self.send_cq.has_overrun() || self.recv_cq.has_overrun()
+    /// Leaves the direct route. Its responder sends what it still has as packets.
+    pub(super) fn stop_collecting(&self) {
+        let (number, section) = (self.collects_from.xchg(0, Full), rcu::read_lock());
+        self.responses_wait.store(false, Relaxed);
+        if let Some(responder) = self.engine.qps.get(number, &section) {
+            self.engine.fifo.push(responder);
+        }
     }
 
     /// Adds to one of the QP's counters, in any context.
@@ -242,7 +234,182 @@ impl Qp {
 
     /// Counts in `set` from now on, or in the port's counters. May sleep.
     pub(crate) fn bind_counters(&self, set: Option<Arc<CounterSet>>) {
-        let set = set.unwrap_or_else(|| self.device.counters.port.clone());
+        let set = set.unwrap_or_else(|| self.engine.port.counters.port.clone());
         self.counters.replace(Some(set));
+    }
+
+    /// Changes the state and the attributes, all or nothing. May sleep.
+    pub(crate) fn modify(self: &Arc<Self>, change: &QpChange) -> Result {
+        // The core warns if it cannot drain a QP.
+        if self.is_user() || change.state != Some(State::Err as u32) {
+            self.with_turn(|turn| self.hooks.modify(turn))?;
+        }
+        let prepared = Prepared::new(&self.engine, change)?;
+        let bh = Bh::disable();
+        let (mut send, mut recv) = (self.send.lock(&bh), self.recv.lock(&bh));
+        let from = self.state();
+        let to = (change.state.map_or(Some(from), State::from_code)).ok_or(EINVAL)?;
+        // Attributes may not change under requests that are still on their way.
+        let too_soon = (from, to) == (State::Sqd, State::Sqd) && send.is_draining();
+        let mistaken = change.assumed_state.is_some_and(|code| code != from as u32);
+        if too_soon || mistaken || !change.is_allowed(from as u32, to as u32) {
+            return Err(EINVAL);
+        }
+
+        if to == State::Reset {
+            self.reset(&mut send, &mut recv, &bh);
+            return Ok(());
+        }
+        send.modify(self, change, &prepared, to);
+        recv.modify(self, change, prepared.replies, &send);
+        self.set_state(to);
+        drop((recv, send));
+        drop(bh);
+
+        // A kernel consumer's handlers must not run inside its own call.
+        let has_work = to == State::Err || from.takes_sends();
+        if has_work && (!self.is_user() || self.work()) {
+            self.schedule();
+        }
+        Ok(())
+    }
+
+    /// Forgets all requests without completing them, and stops whatever would wake the QP.
+    fn reset(self: &Arc<Self>, send: &mut SendSide, recv: &mut RecvSide, bh: &Bh) {
+        self.set_state(State::Reset);
+        send.reset(self);
+        recv.reset(self);
+        self.hooks.reset(bh);
+        // The FIFO weighs a QP when it is pushed. Its requests must stop counting now.
+        if self.doorbell.is_queued() {
+            self.schedule();
+        }
+        self.timer.cancel(bh);
+        self.pager.forget(bh);
+        self.engine.watchdog.remove(self.number);
+        self.queues.send_cq.purge(self.number);
+        self.queues.recv_cq.purge(self.number);
+    }
+
+    /// Stops the QP for good. Once this returns, it touches no memory and completes nothing.
+    pub(crate) fn shut_down(self: &Arc<Self>) {
+        let _memory = {
+            let bh = Bh::disable();
+            let (mut send, mut recv) = (self.send.lock(&bh), self.recv.lock(&bh));
+            self.reset(&mut send, &mut recv, &bh);
+            send.take_memory()
+        };
+    }
+
+    /// Returns what the QP is doing.
+    pub(crate) fn query(&self) -> (State, Snapshot) {
+        let bh = Bh::disable();
+        let (send, recv) = (self.send.lock(&bh), self.recv.lock(&bh));
+        (self.state(), send.snapshot(self, recv.expected()))
+    }
+
+    #[inline]
+    fn with_turn<R>(self: &Arc<Self>, work: impl FnOnce(&Turn<'_>) -> R) -> R {
+        Turn::run(self.as_arc_borrow(), &Bh::disable(), work)
+    }
+
+    /// Calls `act` under the send lock, unless the QP is in RESET or ERR.
+    pub(crate) fn if_in_use(self: &Arc<Self>, act: impl FnOnce(&dyn Target)) {
+        self.with_turn(|turn| {
+            let _side = self.send.lock(turn.bh);
+            if !matches!(self.state(), State::Reset | State::Err) {
+                act(turn);
+            }
+        });
+    }
+
+    /// Sends, resends or flushes. Returns whether it left work that could go on.
+    #[inline]
+    fn send_turn(&self, turn: &Turn<'_>, origin: Origin) -> bool {
+        let mut peer = Peer::default();
+        loop {
+            let stop = self.send.lock(turn.bh).turn(turn, origin, &mut peer);
+            peer.finish();
+            if stop != Stop::Peer {
+                return stop == Stop::Worker;
+            }
+        }
+    }
+
+    /// Has a worker give the QP a turn. Works in any context.
+    pub(crate) fn schedule(self: &Arc<Self>) {
+        self.engine.fifo.push(self.as_arc_borrow());
+    }
+
+    /// A user's doorbell: one turn in the caller's context, and the FIFO for what is left.
+    ///
+    /// Pacing may make it sleep, but never fail.
+    pub(crate) fn ring(self: &Arc<Self>) -> Result {
+        let (fifo, doorbell) = (&self.engine.fifo, &self.doorbell);
+        let mut more = self.with_turn(|turn| {
+            turn.stats.add(Counter::SendDoorbells, 1);
+            trace::doorbell(&self.engine.port.link, self.number.get(), || self.weight());
+            if !self.state().takes_sends() {
+                self.send.lock(turn.bh).refuse_early_sends(self)?;
+            }
+            // A QP that is in line already must not pass the others.
+            Ok::<_, Error>(doorbell.is_queued() || self.send_turn(turn, Origin::Doorbell))
+        })?;
+
+        // Working on is quicker than waiting behind others, and takes nothing from their workers.
+        for _ in 1..OWN_TURNS {
+            if !more || doorbell.is_queued() || !fifo.holds_only_others(self) {
+                break;
+            }
+            system::cond_resched();
+            more = self.with_turn(|turn| self.send_turn(turn, Origin::Worker));
+        }
+        if let Some(micros) = more.then(|| fifo.ring(self.as_arc_borrow())).flatten() {
+            self.count(Counter::PacingPauses, 1);
+            self.count(Counter::PacingPauseUs, micros);
+        }
+        Ok(())
+    }
+
+    /// A kernel consumer's doorbell, in any context.
+    ///
+    /// A post from a work item, as a server's answer is, need not wake a second worker. Its
+    /// handlers must not run inside the call, so the turn comes in a softirq, as an adapter's
+    /// interrupt would. Any other post goes to the FIFO: a program's thread gets back to its
+    /// work, and no chain of handlers and posts can keep a CPU.
+    pub(crate) fn ring_from_kernel(self: &Arc<Self>) {
+        trace::doorbell(&self.engine.port.link, self.number.get(), || self.weight());
+        match Bh::disable_in_work().filter(|_| !self.doorbell.is_queued()) {
+            Some(_bh) => self.engine.softirq.enqueue(self.clone()),
+            None => self.schedule(),
+        }
+    }
+}
+
+impl Schedulable for Qp {
+    fn doorbell(&self) -> &Doorbell<Self> {
+        &self.doorbell
+    }
+
+    fn weight(&self) -> u32 {
+        let sends = self.queues.sq.posted_since(self.served.load(Relaxed));
+        sends.saturating_add(self.replies_due.load(Relaxed))
+    }
+
+    fn work(self: &Arc<Self>) -> bool {
+        let (qp, bh) = (self.as_arc_borrow(), &Bh::disable());
+        // The receive side goes last, so that it sees an error of the send side at once.
+        Turn::run(qp, bh, |turn| self.send_turn(turn, Origin::Worker))
+            | Turn::run(qp, bh, |turn| self.recv.lock(bh).turn(turn))
+    }
+}
+
+impl WorkItem for Qp {
+    type Pointer = Arc<Self>;
+
+    fn run(this: Arc<Self>) {
+        if this.with_turn(|turn| this.send_turn(turn, Origin::Worker)) {
+            this.schedule();
+        }
     }
 }

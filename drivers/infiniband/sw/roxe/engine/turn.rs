@@ -1,249 +1,283 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A bounded stretch of work, and what falls due during it.
+//! A bounded stretch of work for one QP, and what falls due during it.
 
 use super::{
-    alarm::Alarm,
-    Qp, //
+    timer::Timer,
+    Qp,
+    State, //
 };
 use crate::{
+    faults::Target,
     memory::{
+        Accessor,
         Domain,
-        Keyed,
         Misses,
         Missing,
-        Scope, //
+        Mkey, //
     },
+    port::{
+        Departure,
+        Port,
+        Sender,
+        Stall,
+        Transmitter, //
+    },
+    prelude::*,
     queue::{
-        CompletionQueue,
-        Pushed, //
+        Pushed,
+        Queue, //
     },
     stats::{
         log,
-        Tally, //
+        Stats, //
     },
 };
 use core::cell::Cell;
-use kernel::sync::{
-    Arc,
-    ArcBorrow, //
-};
 use roxe_kernel::{
-    rdma::{
-        verbs as ib,
-        Completion, //
+    net::{
+        Frame,
+        Undelivered, //
     },
+    rdma::Completion,
     sync::{
-        Bh,
+        target_of,
         Recent, //
     },
-    system,
-    trace, //
 };
 use roxe_proto::{
-    counter::Counter,
-    error::Cause,
-    number::Mtu,
-    time::Time, //
+    faults::{
+        Interest,
+        Op, //
+    },
+    requester::{
+        Limit,
+        Wait, //
+    },
+    route::Route, //
 };
 
 /// The payload that one turn moves, which bounds how long it holds its locks.
 const TURN_BYTES: u32 = 256 << 10;
-/// The packets, same-host runs and flushes of one turn.
+/// The packets, direct runs and flushes of one turn.
 const TURN_STEPS: u32 = 64;
 
-/// One turn. The QPs that it visits share its budget.
-pub(super) struct Turn<'a> {
-    pub(super) bh: &'a Bh,
-    bytes: Cell<u32>,
-    steps: Cell<u32>,
-    misses: Misses<'a>,
-    keys: Recent<'a, Keyed>,
+/// Why a side of a QP stops working.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stop {
+    /// The turn's budget is used up, so the QP needs a worker.
+    Worker,
+    /// The [`Peer`] must be finished, with no lock held. Then the turn goes on.
+    Peer,
+    /// An on-demand page is being faulted in.
+    Page,
+    /// The netdev's queue is full.
+    Netdev,
+    /// There is nothing to send.
+    Requester(Wait),
 }
 
-impl Turn<'_> {
-    /// Gives `qp` a turn, in which `work` returns whether more is left. Returns that too.
+impl Stop {
+    pub(super) const IDLE: Self = Self::Requester(Wait::Idle);
+
+    /// Returns what the QP waits for, as debugfs says it.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Worker | Self::Peer => "worker",
+            Self::Page => "page",
+            Self::Netdev => "netdev",
+            Self::Requester(Wait::Idle | Wait::Failed) => "nothing",
+            Self::Requester(Wait::Response) => "response",
+            Self::Requester(Wait::Window) => "window",
+            Self::Requester(Wait::ReadDepth) => "read_depth",
+            Self::Requester(Wait::Fence) => "fence",
+            Self::Requester(Wait::Rnr) => "rnr",
+            Self::Requester(Wait::Drain) => "drain",
+        }
+    }
+}
+
+/// Something that must happen once the QP's locks are dropped.
+#[derive(Clone, Copy)]
+pub(super) enum Due {
+    /// An event of the QP or of its SRQ.
+    Event(ib::Event),
+    Completion(Queue),
+    Overrun(Queue),
+    /// A worker's turn.
+    Turn,
+}
+
+impl Due {
+    /// The numbers of events are below 24.
+    fn bit(self) -> u32 {
+        match self {
+            Self::Event(event) => 1u32.wrapping_shl(event),
+            Self::Completion(queue) => (1u32 << 24).wrapping_shl(queue as u32),
+            Self::Overrun(queue) => (1u32 << 26).wrapping_shl(queue as u32),
+            Self::Turn => 1 << 28,
+        }
+    }
+}
+
+/// What a turn shares with the peers that it reaches by a call.
+struct Shared<'a> {
+    bytes: Cell<u32>,
+    steps: Cell<u32>,
+    keys: Recent<'a, Mkey>,
+}
+
+/// One turn of a QP.
+pub(super) struct Turn<'a> {
+    pub(super) qp: &'a Qp,
+    pub(super) bh: &'a Bh,
+    pub(super) stats: Stats<'a>,
+    handle: ArcBorrow<'a, Qp>,
+    shared: &'a Shared<'a>,
+    /// Each QP faults its own pages in, so that none waits for another's.
+    misses: Misses<'a>,
+    due: Cell<u32>,
+}
+
+impl<'a> Turn<'a> {
+    /// Gives `qp` a turn.
     #[inline]
-    pub(super) fn run(
-        qp: ArcBorrow<'_, Qp>,
-        bh: &Bh,
-        work: impl FnOnce(&Visit<'_>) -> bool,
-    ) -> bool {
-        let turn = Turn {
-            bh,
+    pub(super) fn run<R>(qp: ArcBorrow<'_, Qp>, bh: &Bh, work: impl FnOnce(&Turn<'_>) -> R) -> R {
+        let shared = Shared {
             bytes: Cell::new(TURN_BYTES),
             steps: Cell::new(TURN_STEPS),
-            misses: Misses::new(&qp.pager),
-            keys: Recent::new(&qp.device.keys, bh),
+            keys: Recent::new(&qp.engine.keys, bh),
         };
-        let visit = turn.visit(qp);
-        let more = work(&visit);
-        visit.finish();
-        let retry = turn
-            .misses
-            .finish(bh)
-            .is_some_and(|missing| !page_in(qp, missing));
-        more || retry
+        let turn = Turn::new(qp, bh, &shared);
+        let result = work(&turn);
+        turn.finish();
+        result
     }
 
-    pub(super) fn visit<'a>(&'a self, qp: ArcBorrow<'a, Qp>) -> Visit<'a> {
-        let this = roxe_kernel::sync::target_of(qp);
-        let device = &this.device;
-        let counters = this.counters.get(self.bh).unwrap_or(&device.counters.port);
-        Visit {
-            turn: self,
-            qp: this,
-            shared: qp,
-            tally: counters.tally(&device.link, this.number, self.bh),
+    #[inline]
+    fn new(handle: ArcBorrow<'a, Qp>, bh: &'a Bh, shared: &'a Shared<'a>) -> Self {
+        let qp = target_of(handle);
+        let port = &qp.engine.port;
+        let counters = qp.counters.get(bh).unwrap_or(&port.counters.port);
+        Self {
+            qp,
+            bh,
+            stats: counters.stats(&port.link, qp.number, bh),
+            handle,
+            shared,
+            misses: Misses::new(&qp.pager),
             due: Cell::new(0),
         }
     }
 
     pub(super) fn is_over(&self) -> bool {
-        self.bytes.get() == 0 || self.steps.get() == 0
+        self.shared.bytes.get() == 0 || self.shared.steps.get() == 0
     }
 
     pub(super) fn spend(&self, steps: u32, bytes: u32) {
-        self.steps.set(self.steps.get().saturating_sub(steps));
-        self.bytes.set(self.bytes.get().saturating_sub(bytes));
+        let left = self.shared;
+        left.steps.set(left.steps.get().saturating_sub(steps));
+        left.bytes.set(left.bytes.get().saturating_sub(bytes));
     }
 
     pub(super) fn steps_taken(&self) -> u32 {
-        TURN_STEPS.saturating_sub(self.steps.get())
+        TURN_STEPS.saturating_sub(self.shared.steps.get())
     }
 
     /// Uses up the turn, so that what follows finds out whether there is work but does none.
     pub(super) fn end(&self) {
-        self.bytes.set(0);
+        self.shared.bytes.set(0);
     }
 
-    /// Returns the most packets for the next run.
-    pub(super) fn packets(&self, mtu: Mtu, direct: bool) -> u32 {
-        let packets = mtu.packets(self.bytes.get());
-        match direct {
-            true => packets,
-            false => packets.min(self.steps.get()),
-        }
+    /// Returns the limit for the next run.
+    pub(super) fn limit(&self, route: Route, mtu: Mtu) -> Limit {
+        route.limit(mtu, self.shared.bytes.get(), self.shared.steps.get())
     }
 
-    /// Returns whether an access has needed a page, so that the QP will get a turn once it is in.
-    pub(super) fn awaits_page(&self) -> bool {
-        self.misses.any()
-    }
-}
-
-/// Has a worker fault pages in and then schedule `qp`. Returns whether one will.
-#[cold]
-fn page_in(qp: ArcBorrow<'_, Qp>, missing: Missing) -> bool {
-    // The turn after the fault that is under way will ask again.
-    if !qp.pager.claim() {
-        return true;
-    }
-    let waiting = Arc::from(qp);
-    let spawned = qp.device.pagers.try_spawn(move || {
-        waiting.count(Counter::PageFaults, waiting.pager.serve(missing).into());
-        waiting.pager.release();
-        waiting.schedule();
-    });
-    spawned.inspect_err(|_| qp.pager.release()).is_ok()
-}
-
-/// Something that must happen once the QP's locks are dropped, in this order.
-#[derive(Clone, Copy)]
-pub(super) enum Due {
-    Established,
-    Drained,
-    InvalidRequest,
-    AccessError,
-    Fatal,
-    SendCompletion,
-    RecvCompletion,
-    SendOverrun,
-    RecvOverrun,
-    LimitReached,
-    LastWqe,
-    /// A worker's turn.
-    Turn,
-}
-
-/// One of a QP's two queues.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Queue {
-    Send,
-    Receive,
-}
-
-/// The work of a turn on one QP.
-pub(super) struct Visit<'a> {
-    pub(super) turn: &'a Turn<'a>,
-    pub(super) qp: &'a Qp,
-    shared: ArcBorrow<'a, Qp>,
-    pub(super) tally: Tally<'a>,
-    due: Cell<u32>,
-}
-
-impl<'a> Visit<'a> {
     /// Returns the QP's access to the keys of `domain`.
-    pub(super) fn scope(&self, domain: Domain) -> Scope<'a> {
-        Scope {
-            keys: &self.turn.keys,
+    pub(super) fn memory(&self, domain: Domain) -> Accessor<'_> {
+        Accessor {
+            keys: &self.shared.keys,
             domain,
             qp: self.qp.number,
-            bh: self.turn.bh,
-            misses: &self.turn.misses,
+            bh: self.bh,
+            misses: &self.misses,
         }
     }
 
-    pub(super) fn now(&self) -> Time {
-        Time(system::now())
+    /// Returns what it means that memory was not there: a wait for a page, or just another try.
+    pub(super) fn later(&self) -> Stop {
+        match self.misses.any() {
+            true => Stop::Page,
+            false => Stop::Worker,
+        }
     }
 
-    /// Gets the QP a turn by `deadline`. The caller holds one of its locks.
-    #[inline(always)]
-    pub(super) fn wake_at(&self, deadline: Option<Time>) {
-        if let Some(deadline) = deadline {
-            Alarm::set(self.shared, deadline, self.turn.bh);
+    /// Returns whether fault rules need that much of the QP.
+    #[inline]
+    pub(super) fn is_selected(&self, interest: Interest) -> bool {
+        self.qp.hooks.wants(interest, self.bh)
+    }
+
+    /// Addresses a run of the QP.
+    #[inline]
+    pub(super) fn packet(&self, path: &Path, run: Run) -> Packet {
+        Packet {
+            envelope: path.envelope,
+            service: self.qp.service,
+            destination: path.qp,
+            run,
         }
+    }
+
+    /// Returns whether the QP takes a run, and counts the drop if not. `path` leads to its peer.
+    #[inline]
+    pub(super) fn admits(&self, packet: &Packet, path: Option<&Path>) -> bool {
+        let reason = if packet.service != self.qp.service {
+            Counter::DropTransport
+        } else if !self.qp.state().takes_packets() {
+            Counter::DropQpState
+        } else if path.is_some_and(|path| !path.is_reverse_of(&packet.envelope)) {
+            Counter::DropAddress
+        } else {
+            return true;
+        };
+        self.stats.add(reason, packet.run.packets);
+        false
+    }
+
+    /// Sends a run as packets, and pays for one at least. Returns how many are gone, and what
+    /// stopped the rest.
+    pub(super) fn transmit(
+        &self,
+        wire: &mut Transmitter<'_, Self>,
+        run: &Departure<'_>,
+    ) -> (u32, Result<(), Stop>) {
+        let (gone, result) = wire.send(run);
+        self.spend(gone.max(1), run.mtu.span(gone).min(run.packet.run.len));
+        let stop = |stall| match stall {
+            Stall::Netdev => Stop::Netdev,
+            Stall::Payload => self.later(),
+        };
+        (gone, result.map_err(stop))
     }
 
     pub(super) fn owe(&self, due: Due) {
-        self.due.set(self.due.get() | 1 << due as u32);
-    }
-
-    pub(super) fn owes_any(&self) -> bool {
-        self.due.get() != 0
-    }
-
-    pub(super) fn cq(&self, queue: Queue) -> &'a CompletionQueue {
-        match queue {
-            Queue::Send => &self.qp.send_cq,
-            Queue::Receive => &self.qp.recv_cq,
-        }
+        self.due.set(self.due.get() | due.bit());
     }
 
     /// Writes a CQE. `urgent` says that it is solicited, or an error.
     pub(super) fn complete(&self, queue: Queue, mut completion: Completion, urgent: bool) {
-        let (qp, number) = (self.qp, self.qp.number.get());
-        completion.qp = number;
-        let (notify, overrun) = match queue {
-            Queue::Send => (Due::SendCompletion, Due::SendOverrun),
-            Queue::Receive => (Due::RecvCompletion, Due::RecvOverrun),
-        };
-        match self.cq(queue).push(&completion, urgent) {
+        let qp = self.qp;
+        completion.qp = qp.number.get();
+        match qp.queues.cq(queue).push(&completion, urgent) {
             Pushed::Quietly => {}
-            Pushed::Notify => self.owe(notify),
-            Pushed::Overrun => return self.owe(overrun),
-            Pushed::Lost if qp.state() == super::State::Err => return,
-            Pushed::Lost => return qp.device.watch.report_overrun(),
+            Pushed::Notify => self.owe(Due::Completion(queue)),
+            Pushed::Overrun => return self.owe(Due::Overrun(queue)),
+            Pushed::Lost if qp.state() == State::Err => return,
+            Pushed::Lost => return qp.engine.watchdog.report_overrun(),
         }
-        self.tally.add(Counter::Completions, 1);
-        let Completion {
-            opcode,
-            status,
-            byte_len,
-            ..
-        } = completion;
-        trace::completion(&qp.device.link, number, opcode, status, byte_len);
+        self.stats.completion(&completion);
     }
 
     /// Completes a request in error: the one place that counts and logs that. `kind` names it.
@@ -259,17 +293,11 @@ impl<'a> Visit<'a> {
             Queue::Send => (Counter::ReqCqeError, Counter::ReqCqeFlushError),
             Queue::Receive => (Counter::RespCqeError, Counter::RespCqeFlushError),
         };
-        self.tally.add(errors, 1);
+        self.stats.add(errors, 1);
+        let cq = || self.qp.queues.cq(queue).events.cq_number(self.bh);
         match cause {
-            Cause::Flushed => self.tally.add(flushes, 1),
-            _ => log::completion(
-                self.qp,
-                self.cq(queue),
-                self.turn.bh,
-                base.wr_id,
-                kind,
-                cause,
-            ),
+            Cause::Flushed => self.stats.add(flushes, 1),
+            _ => log::completion(&self.stats, cq().unwrap_or(0), base.wr_id, kind, cause),
         }
         let completion = Completion {
             status: cause.status() as u32,
@@ -281,46 +309,156 @@ impl<'a> Visit<'a> {
 
     /// Does what is due. The caller holds no lock.
     #[inline]
-    pub(super) fn finish(self) {
-        if self.owes_any() {
-            self.settle();
+    fn finish(&self) {
+        if let Some(missing) = self.misses.finish(self.bh) {
+            self.page_in(missing);
+        }
+        if self.due.get() != 0 {
+            self.notify();
         }
     }
 
-    fn settle(&self) {
-        let (qp, bh) = (self.qp, self.turn.bh);
-        let is = |due: Due| self.due.get() & 1 << due as u32 != 0;
-        for (due, event) in [
-            (Due::Established, ib::IB_EVENT_COMM_EST),
-            (Due::Drained, ib::IB_EVENT_SQ_DRAINED),
-            (Due::InvalidRequest, ib::IB_EVENT_QP_REQ_ERR),
-            (Due::AccessError, ib::IB_EVENT_QP_ACCESS_ERR),
-            (Due::Fatal, ib::IB_EVENT_QP_FATAL),
+    /// Has a worker fault pages in, and then give the QP a turn.
+    #[cold]
+    fn page_in(&self, missing: Missing) {
+        // The turn after the fault that is under way will ask again.
+        if !self.qp.pager.claim() {
+            return;
+        }
+        let qp = Arc::from(self.handle);
+        let spawned = self.qp.engine.pagers.try_spawn(move || {
+            qp.count(Counter::PageFaults, qp.pager.serve(missing).into());
+            qp.pager.release();
+            qp.schedule();
+        });
+        if spawned.is_err() {
+            self.qp.pager.release();
+            self.owe(Due::Turn);
+        }
+    }
+
+    fn notify(&self) {
+        let (engine, queues, bh) = (&self.qp.engine, &self.qp.queues, self.bh);
+        let is = |due: Due| self.due.get() & due.bit() != 0;
+        for event in [
+            ib::IB_EVENT_COMM_EST,
+            ib::IB_EVENT_SQ_DRAINED,
+            ib::IB_EVENT_QP_REQ_ERR,
+            ib::IB_EVENT_QP_ACCESS_ERR,
+            ib::IB_EVENT_QP_FATAL,
         ] {
-            if is(due) {
-                qp.events.raise(bh, event);
+            if is(Due::Event(event)) {
+                queues.events.raise(bh, event);
             }
         }
-        for (completion, overrun, cq) in [
-            (Due::SendCompletion, Due::SendOverrun, &qp.send_cq),
-            (Due::RecvCompletion, Due::RecvOverrun, &qp.recv_cq),
+        for queue in [Queue::Send, Queue::Receive] {
+            if is(Due::Completion(queue)) {
+                queues.cq(queue).events.complete(bh);
+            }
+            if is(Due::Overrun(queue)) {
+                queues.cq(queue).events.raise(bh, ib::IB_EVENT_CQ_ERR);
+                engine.watchdog.report_overrun();
+            }
+        }
+        for (event, handler) in [
+            (ib::IB_EVENT_SRQ_LIMIT_REACHED, queues.rq.shared.as_ref()),
+            (ib::IB_EVENT_QP_LAST_WQE_REACHED, Some(&queues.events)),
         ] {
-            if is(completion) {
-                cq.events.complete(bh);
+            if let Some(handler) = handler.filter(|_| is(Due::Event(event))) {
+                handler.raise(bh, event);
             }
-            if is(overrun) {
-                cq.events.raise(bh, ib::IB_EVENT_CQ_ERR);
-                qp.device.watch.report_overrun();
-            }
-        }
-        if let Some(srq) = qp.rq.shared.as_ref().filter(|_| is(Due::LimitReached)) {
-            srq.raise(bh, ib::IB_EVENT_SRQ_LIMIT_REACHED);
-        }
-        if is(Due::LastWqe) {
-            qp.events.raise(bh, ib::IB_EVENT_QP_LAST_WQE_REACHED);
         }
         if is(Due::Turn) {
-            qp.device.fifo.push(self.shared);
+            engine.fifo.push(self.handle);
+        }
+    }
+}
+
+impl Sender for Turn<'_> {
+    fn port(&self) -> &Port {
+        &self.qp.engine.port
+    }
+
+    fn bh(&self) -> &Bh {
+        self.bh
+    }
+
+    fn stats(&self) -> &Stats<'_> {
+        &self.stats
+    }
+
+    fn wake_at(&self, deadline: Time) {
+        Timer::set(self.handle, deadline, self.bh);
+    }
+
+    fn is_hooked(&self) -> bool {
+        self.is_selected(Interest::Packets)
+    }
+
+    fn hook(&self, path: &Path, op: Op, frame: Frame) -> Result<(), Undelivered> {
+        self.qp.hooks.packet(self, path, op, frame)
+    }
+}
+
+impl Target for Turn<'_> {
+    fn fail(&self, event: Option<ib::Event>) {
+        if self.qp.state() != State::Err {
+            self.qp.set_state(State::Err);
+            self.owe(Due::Turn);
+        }
+        if let Some(event) = event {
+            self.owe(Due::Event(event));
+        }
+    }
+
+    fn overrun(&self, queue: Queue) {
+        match self.qp.queues.cq(queue).overrun() {
+            true => self.owe(Due::Overrun(queue)),
+            false => self.qp.engine.watchdog.report_overrun(),
+        }
+    }
+
+    fn fail_device(&self) {
+        self.fail(None);
+        let engine = self.qp.engine.clone();
+        if (self.qp.engine.pagers.try_spawn(move || engine.fail())).is_err() {
+            self.port().link.dispatch(ib::IB_EVENT_DEVICE_FATAL);
+        }
+    }
+
+    fn step(&self) -> bool {
+        let left = !self.is_over();
+        self.spend(1, 0);
+        left
+    }
+}
+
+/// The QP that a send side last reached by a call, and its share in the turn.
+#[derive(Default)]
+pub(super) struct Peer<'a>(Option<Turn<'a>>);
+
+impl<'a> Peer<'a> {
+    /// Reaches QP `number`, if it exists. Fails if another QP must be finished first.
+    #[inline(always)]
+    pub(super) fn get(&mut self, from: &Turn<'a>, number: Qpn) -> Result<Option<&Turn<'a>>, Stop> {
+        match &self.0 {
+            Some(turn) if turn.qp.number == number => {}
+            Some(turn) if turn.due.get() != 0 || turn.misses.any() => return Err(Stop::Peer),
+            _ => {
+                self.finish();
+                let qp = from.qp.engine.qps.get(number.get(), from.bh);
+                self.0 = qp.map(|qp| Turn::new(qp, from.bh, from.shared));
+            }
+        }
+        Ok(self.0.as_ref())
+    }
+
+    /// Does what is due for the QP. If that is a handler, the caller holds no lock.
+    #[inline]
+    pub(super) fn finish(&mut self) {
+        if let Some(turn) = &self.0 {
+            turn.finish();
+            self.0 = None;
         }
     }
 }

@@ -9,37 +9,15 @@
 //! both before and after the change that is under way.
 
 use super::{
+    Accessor,
     Backing,
     Binding,
-    Keyed,
-    Scope,
+    Mkey,
     State, //
 };
+use crate::prelude::*;
 use core::mem;
-use kernel::{
-    prelude::*,
-    sync::{
-        atomic::{
-            Full,
-            Relaxed, //
-        },
-        ArcBorrow,
-    },
-};
-use roxe_kernel::sync::Bh;
-use roxe_proto::{
-    memory::{
-        Access,
-        Denial,
-        Grant,
-        Reason, //
-    },
-    number::Key,
-    request::{
-        Bind,
-        KeyChange, //
-    },
-};
+use roxe_proto::request::Bind;
 
 /// The count of windows on a closed region. Binds that race with closing cannot raise it to 0.
 const CLOSED: i32 = i32::MIN;
@@ -50,7 +28,7 @@ impl Drop for Binding {
     }
 }
 
-impl Keyed {
+impl Mkey {
     /// Ends all access and releases the memory, unless windows are bound to it. May sleep.
     pub(crate) fn close(&self) -> Result {
         self.windows.cmpxchg(0, CLOSED, Full).map_err(|_| EBUSY)?;
@@ -79,16 +57,16 @@ impl State {
     }
 }
 
-impl<'a> Scope<'a> {
-    /// Finds a key of the scope's domain, waits for its gate, and runs `inside` within that.
+impl<'a> Accessor<'a> {
+    /// Finds a key of the accessor's domain, waits for its gate, and runs `inside` within that.
     fn inspect<R>(
         &self,
         key: Key,
-        inside: impl FnOnce(ArcBorrow<'a, Keyed>, &State) -> Result<R, Reason>,
+        inside: impl FnOnce(ArcBorrow<'a, Mkey>, &State) -> Result<R, Reason>,
     ) -> Result<R, Denial> {
         let result = match self.keys.get(key.index()) {
-            Some(keyed) if keyed.domain != self.domain => Err(Reason::WrongDomain),
-            Some(keyed) => keyed.gate.wait(self.bh, |state| inside(keyed, state)),
+            Some(mkey) if mkey.domain != self.domain => Err(Reason::WrongDomain),
+            Some(mkey) => mkey.gate.wait(self.bh, |state| inside(mkey, state)),
             None => Err(Reason::UnknownKey),
         };
         result.map_err(|reason| Denial { key, reason })
@@ -112,7 +90,8 @@ impl<'a> Scope<'a> {
     /// Frees a fast-registration region or a type 2 window.
     ///
     /// The region's owner may do so when it is free already.
-    pub(crate) fn invalidate(&self, key: Key, by_owner: bool) -> Result<(), Denial> {
+    pub(crate) fn invalidate(&self, key: Rkey, by_owner: bool) -> Result<(), Denial> {
+        let key = key.into();
         self.set(key, None, None, |state| {
             let valid = state.grant.is_some_and(|grant| grant.key == key);
             match &state.backing {
@@ -135,15 +114,16 @@ impl<'a> Scope<'a> {
         binding: Option<Binding>,
         allowed: impl Fn(&State) -> Result<(), Reason>,
     ) -> Result<(), Denial> {
-        let keyed = self.inspect(key, |keyed, state| allowed(state).map(|()| keyed))?;
+        let mkey = self.inspect(key, |mkey, state| allowed(state).map(|()| mkey))?;
         let mut binding = binding;
-        let changed = keyed.gate.change(self.bh, |state| {
+        let changed = mkey.gate.change(self.bh, |state| {
             allowed(state).map(|()| binding = state.set(grant, binding.take()))
         });
         changed.map_err(|reason| Denial { key, reason })
     }
 
     fn bind(&self, bind: &Bind) -> Result<(), Denial> {
+        let (window, lkey) = (Key::from(bind.window), Key::from(bind.region));
         let zero_based = bind.access.contains(Access::ZERO_BASED);
         let allowed = |state: &State| match state.backing {
             Backing::Window { type_2: true, .. } if state.grant.is_some() => Err(Reason::NotFree),
@@ -151,19 +131,19 @@ impl<'a> Scope<'a> {
             Backing::Window { type_2: false, .. } if !zero_based => Ok(false),
             _ => Err(Reason::WrongKind),
         };
-        let type_2 = self.inspect(bind.window, |_, state| allowed(state))?;
+        let type_2 = self.inspect(window, |_, state| allowed(state))?;
         let allowed = |state: &State| allowed(state).map(drop);
         if bind.len == 0 {
-            return self.set(bind.window, None, None, allowed);
+            return self.set(window, None, None, allowed);
         }
 
-        let binding = self.inspect(bind.region, |region, state| {
+        let binding = self.inspect(lkey, |region, state| {
             let need = match bind.access.intersects(Access::REMOTE_CHANGE) {
                 true => Access::MW_BIND | Access::LOCAL_WRITE,
                 false => Access::MW_BIND,
             };
             let grant = state.grant.ok_or(Reason::UnknownKey)?;
-            let offset = grant.admit(bind.region, bind.addr, bind.len, need)?;
+            let offset = grant.admit(lkey, bind.addr, bind.len, need)?;
             let open = region.windows.fetch_add(1, Relaxed) >= 0;
             let binding = Binding {
                 region: region.into(),
@@ -174,11 +154,11 @@ impl<'a> Scope<'a> {
         })?;
         // Without MW_BIND among its rights, a window cannot be taken for a region above.
         let grant = Grant {
-            key: Key::new(bind.window.index(), bind.key.0 as u8),
+            key: Key::new(window.index(), bind.key.0 as u8),
             base: if zero_based { 0 } else { bind.addr },
             len: bind.len,
             access: Access(bind.access.0 & Access::REMOTE.0),
         };
-        self.set(bind.window, Some(grant), Some(binding), allowed)
+        self.set(window, Some(grant), Some(binding), allowed)
     }
 }

@@ -9,36 +9,17 @@
 use super::{
     Backing,
     Checked,
-    Keyed, //
+    Mkey, //
 };
+use crate::prelude::*;
 use core::{
     cell::Cell,
     ptr, //
 };
-use kernel::{
-    prelude::*,
-    sync::{
-        atomic::{
-            Atomic,
-            Full,
-            Release, //
-        },
-        new_spinlock,
-        Arc, //
-    },
-};
-use roxe_kernel::sync::{
-    Bh,
-    SpinLockBh, //
-};
-use roxe_proto::memory::{
-    Fault,
-    Reason, //
-};
 
 /// Pages that an access needs and that are not resident.
 pub(crate) struct Missing {
-    region: Arc<Keyed>,
+    region: Arc<Mkey>,
     offset: usize,
     len: usize,
     write: bool,
@@ -131,7 +112,7 @@ impl<'a> Misses<'a> {
     }
 
     /// Ends the turn, and returns the pages to fault in.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn finish(&self, bh: &Bh) -> Option<Missing> {
         if self.refused.get() {
             self.pager.forget(bh);
@@ -143,9 +124,9 @@ impl<'a> Misses<'a> {
 impl Checked<'_> {
     /// Notes that the range is not resident, and returns what that means for the access.
     #[cold]
-    pub(super) fn not_resident(&self, write: bool) -> Fault {
-        let misses = self.scope.misses;
-        let refused = misses.pager.refused.lock(self.scope.bh);
+    pub(super) fn not_resident(&self, write: bool) -> AccessError {
+        let misses = self.accessor.misses;
+        let refused = misses.pager.refused.lock(self.accessor.bh);
         if refused
             .as_ref()
             .is_some_and(|refused| refused.covers(self, write))
@@ -159,6 +140,6 @@ impl Checked<'_> {
             len: self.len,
             write,
         }));
-        Fault::Later
+        AccessError::Later
     }
 }

@@ -4,9 +4,10 @@
 
 use super::{
     deny,
-    Place,
-    Scope, //
+    Accessor,
+    Place, //
 };
+use crate::prelude::*;
 use kernel::sync::barrier::{
     smp_mb,
     Full, //
@@ -17,19 +18,11 @@ use roxe_kernel::{
         RangeMut, //
     },
     net::Skb,
-    rdma::Sge,
+    rdma::Sge, //
 };
 use roxe_proto::{
-    memory::{
-        Access,
-        Denial,
-        Fault,
-        Reason,
-        Span, //
-    },
-    number::Mtu,
     run::Atomic,
-    wire::Middle,
+    wire::Middle, //
 };
 
 /// The bytes that a run carries.
@@ -38,9 +31,9 @@ pub(crate) enum Payload<'a> {
     /// In the kernel's own memory.
     Bytes(&'a [u8]),
     /// In a request's buffer, from this offset on.
-    Buffer(Scope<'a>, &'a [Sge], u32),
+    Buffer(Accessor<'a>, &'a [Sge], u32),
     /// In the memory that a READ names.
-    Remote(Scope<'a>, Span),
+    Remote(Accessor<'a>, Span),
     /// In a packet, from this offset on.
     Packet(&'a Skb, u32),
     /// In middle packets of a batch, each with one MTU of it, from this offset on.
@@ -48,7 +41,7 @@ pub(crate) enum Payload<'a> {
 }
 
 /// Calls `each` for the parts of `sges` that hold `len` bytes from `offset` on.
-#[inline(always)]
+#[inline]
 fn walk<E>(
     sges: &[Sge],
     mut offset: u32,
@@ -79,22 +72,26 @@ impl Payload<'_> {
         &self,
         from: u32,
         len: u32,
-        each: &mut impl FnMut(Range<'_>) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
+        each: &mut impl FnMut(Range<'_>) -> Result<(), AccessError>,
+    ) -> Result<(), AccessError> {
         match *self {
             _ if len == 0 => Ok(()),
             Self::Bytes(bytes) => {
                 let piece = Range::from(bytes).slice(from as usize, len as usize);
-                each(piece.ok_or(Fault::Later)?)
+                each(piece.ok_or(AccessError::Later)?)
             }
-            Self::Buffer(scope, sges, start) => {
+            Self::Buffer(accessor, sges, start) => {
                 let start = start.saturating_add(from);
-                walk(sges, start, len, |place, _| scope.read(place, &mut *each))
+                walk(sges, start, len, |place, _| {
+                    accessor.read(place, &mut *each)
+                })
             }
-            Self::Remote(scope, span) => scope.read(Place::Remote(span.skip(from).take(len)), each),
+            Self::Remote(accessor, span) => {
+                accessor.read(Place::Remote(span.skip(from).take(len)), each)
+            }
             Self::Packet(skb, start) => {
                 let start = start.saturating_add(from);
-                skb.pieces(start, len, each).ok_or(Fault::Later)?
+                skb.pieces(start, len, each).ok_or(AccessError::Later)?
             }
             Self::Middles(skb, start, mtu) => {
                 let (mut from, end) = (from, from.saturating_add(len));
@@ -104,7 +101,8 @@ impl Payload<'_> {
                     let gaps = packets.saturating_sub(1).saturating_mul(Middle::OVERHEAD);
                     let at = start.saturating_add(from).saturating_add(gaps);
                     let part = next.saturating_sub(from);
-                    skb.pieces(at, part, &mut *each).ok_or(Fault::Later)??;
+                    skb.pieces(at, part, &mut *each)
+                        .ok_or(AccessError::Later)??;
                     from = next;
                 }
                 Ok(())
@@ -114,7 +112,7 @@ impl Payload<'_> {
 
     /// Checks that the first `len` bytes may be read, and are resident.
     #[inline]
-    pub(crate) fn check(&self, len: u32) -> Result<(), Fault> {
+    pub(crate) fn check(&self, len: u32) -> Result<(), AccessError> {
         match len {
             0 => Ok(()),
             _ => self.read(0, len, &mut |_| Ok(())),
@@ -125,19 +123,20 @@ impl Payload<'_> {
     ///
     /// The source was checked before the run was sent. If it has gone since, the receiver is not
     /// to blame: it waits, and the sender finds out when it checks again.
-    #[inline(always)]
-    fn fill(&self, target: RangeMut<'_>, from: u32) -> Result<(), Fault> {
+    #[inline]
+    fn fill(&self, target: RangeMut<'_>, from: u32) -> Result<(), AccessError> {
         let (mut done, len) = (0, target.readable().len() as u32);
         let mut copy = |piece: Range<'_>| {
-            target.write(done, piece).ok_or(Fault::Later)?;
+            target.write(done, piece).ok_or(AccessError::Later)?;
             done = done.saturating_add(piece.len());
             Ok(())
         };
-        self.read(from, len, &mut copy).map_err(|_| Fault::Later)
+        self.read(from, len, &mut copy)
+            .map_err(|_| AccessError::Later)
     }
 }
 
-impl Scope<'_> {
+impl Accessor<'_> {
     /// Checks the keys of a whole buffer for reading.
     pub(crate) fn check_buffer(&self, sges: &[Sge]) -> Result<(), Denial> {
         walk(sges, 0, u32::MAX, |place, _| {
@@ -151,7 +150,7 @@ impl Scope<'_> {
         (sges, offset): (&[Sge], u32),
         (payload, mut from): (&Payload<'_>, u32),
         len: u32,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), AccessError> {
         walk(sges, offset, len, |place, part| {
             self.write(place, Access::LOCAL_WRITE, |target| {
                 payload.fill(target, from)
@@ -162,13 +161,13 @@ impl Scope<'_> {
     }
 
     /// Executes a WRITE.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn store(
         &self,
         target: Span,
         payload: &Payload<'_>,
         from: u32,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), AccessError> {
         let place = Place::Remote(target);
         self.write(place, Access::REMOTE_WRITE, |target| {
             payload.fill(target, from)
@@ -176,9 +175,11 @@ impl Scope<'_> {
     }
 
     /// Executes an atomic, and returns the value that it found.
-    pub(crate) fn atomic(&self, target: Span, atomic: Atomic) -> Result<u64, Fault> {
+    pub(crate) fn atomic(&self, target: Span, atomic: Atomic) -> Result<u64, AccessError> {
         self.write(Place::Remote(target), atomic.right(), |range| {
-            let word = range.word().ok_or(deny(target.key, Reason::Misaligned))?;
+            let word = range
+                .word()
+                .ok_or(deny(target.key.into(), Reason::Misaligned))?;
             Ok(match atomic {
                 Atomic::CompareSwap { compare, swap } => word.compare_swap(compare, swap),
                 Atomic::FetchAdd(amount) => word.fetch_add(amount),

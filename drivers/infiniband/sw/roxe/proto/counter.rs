@@ -84,11 +84,11 @@ counters! {
     /// A SEND was longer than its receive buffer, on RC.
     RespLocalLengthError = c"resp_local_length_error",
 
-    /// Packets sent, or delivered on the same-host path.
+    /// Packets sent, or delivered on the direct route.
     SentPackets = c"sent_pkts",
     /// Bytes of those packets, from the IP header to the ICRC.
     SentBytes = c"sent_bytes",
-    /// Packets received with good headers and ICRC, or delivered on the same-host path.
+    /// Packets received with good headers and ICRC, or delivered on the direct route.
     ReceivedPackets = c"rcvd_pkts",
     /// Bytes of those packets, from the IP header to the ICRC.
     ReceivedBytes = c"rcvd_bytes",

@@ -3,7 +3,8 @@
 //! Fault rules: their text, and what they hit. `Documentation/faults.rst` is the reference.
 //!
 //! [`parse()`] turns text into [`Rule`]s, which print as text that parses back. The host keeps
-//! an [`Entry`] for each, and asks [`decide`] about every [`Occasion`] while it has any.
+//! an [`Entry`] for each, and asks [`decide`] about every [`Occasion`] that they have an
+//! [`Interest`] in.
 
 mod matching;
 mod names;
@@ -14,6 +15,7 @@ pub use self::{
     matching::{
         decide,
         Entry,
+        Interest,
         Message,
         Occasion,
         Ordinals,
@@ -27,10 +29,7 @@ pub use self::{
     },
 };
 
-use crate::{
-    error::Status,
-    number::Qpn, //
-};
+use crate::prelude::*;
 
 /// The most rules that a device holds, spent ones included.
 pub const MAX_RULES: usize = 1024;

@@ -22,17 +22,17 @@
     clippy::unwrap_used
 )]
 
-pub mod abi;
 pub mod counter;
-pub mod depth;
 pub mod error;
 pub mod faults;
 pub mod memory;
 pub mod number;
 pub mod pacing;
+pub mod prelude;
 pub mod request;
 pub mod requester;
 pub mod responder;
+pub mod route;
 pub mod run;
 pub mod time;
 pub mod wire;

@@ -2,7 +2,10 @@
 
 //! Access rights, and the one check of an address range against a key's bounds.
 
-use crate::number::Key;
+use crate::number::{
+    Key,
+    Rkey, //
+};
 use core::ops::BitOr;
 
 /// A set of access flags, with the values of `enum ib_access_flags`.
@@ -65,13 +68,13 @@ impl BitOr for Access {
     }
 }
 
-/// A range of memory, named by a key.
+/// A range of memory, named by an R_Key: the fields of a RETH.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Span {
     /// The address of the first byte.
     pub addr: u64,
     /// The key.
-    pub key: Key,
+    pub key: Rkey,
     /// The length in bytes.
     pub len: u32,
 }
@@ -184,14 +187,14 @@ pub struct Denial {
 
 /// Why a host did not copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
+pub enum AccessError {
     /// The access is not allowed.
     Denied(Denial),
     /// The memory is not there yet. The host offers the same packets again once it is.
     Later,
 }
 
-impl From<Denial> for Fault {
+impl From<Denial> for AccessError {
     fn from(denial: Denial) -> Self {
         Self::Denied(denial)
     }

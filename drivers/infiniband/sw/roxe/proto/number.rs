@@ -91,7 +91,15 @@ impl Qpn {
     }
 }
 
-/// An L_Key or R_Key: a 24-bit index and an 8-bit variant.
+/// An L_Key: how a QP's own work requests name a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lkey(pub u32);
+
+/// An R_Key: how a peer names a region or a window.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rkey(pub u32);
+
+/// What an L_Key or an R_Key is to the device: a 24-bit index and an 8-bit variant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Key(pub u32);
 
@@ -107,6 +115,20 @@ impl Key {
     /// Returns the part that names the region or window.
     pub const fn index(self) -> u32 {
         self.0 >> 8
+    }
+}
+
+impl From<Lkey> for Key {
+    #[inline]
+    fn from(key: Lkey) -> Self {
+        Self(key.0)
+    }
+}
+
+impl From<Rkey> for Key {
+    #[inline]
+    fn from(key: Rkey) -> Self {
+        Self(key.0)
     }
 }
 

@@ -3,24 +3,11 @@
 //! Work requests on the send queue, and their validation.
 
 use crate::{
-    error::Cause,
-    memory::{
-        Access,
-        Grant,
-        Span, //
-    },
-    number::{
-        Key,
-        Mtu,
-        Qpn,
-        MAX_MESSAGE, //
-    },
+    number::MAX_MESSAGE,
+    prelude::*,
     run::{
         Atomic,
-        Body,
-        Flush,
-        Notice,
-        Service, //
+        Flush, //
     },
 };
 
@@ -111,11 +98,11 @@ impl Flags {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bind {
     /// The window's key as it is now.
-    pub window: Key,
+    pub window: Rkey,
     /// The window's key from now on.
-    pub key: Key,
+    pub key: Rkey,
     /// The region's L_Key.
-    pub region: Key,
+    pub region: Lkey,
     /// The rights of the window.
     pub access: Access,
     /// Where the window starts in the region.
@@ -132,7 +119,7 @@ pub enum KeyChange {
     /// Makes a fast-registration region valid with this key, these bounds and these rights.
     Register(Grant),
     /// Frees a fast-registration region or a type 2 window.
-    Invalidate(Key),
+    Invalidate(Rkey),
 }
 
 /// The part of a work request that depends on its opcode, as it was posted.
@@ -141,9 +128,9 @@ pub enum Operands {
     /// The opcode has none, or its poster may not use it.
     None,
     /// For a WRITE or a READ: the remote address and key.
-    Remote(u64, Key),
+    Remote(u64, Rkey),
     /// For an atomic: those, and the operation.
-    Atomic(u64, Key, Atomic),
+    Atomic(u64, Rkey, Atomic),
     /// For a FLUSH.
     Flush(Span, Flush),
     /// For a SEND on UD: the Q_Key.
@@ -180,7 +167,7 @@ pub struct Sender {
 
 impl Posted {
     /// Validates a request whose buffers hold `len` bytes.
-    #[inline(always)]
+    #[inline]
     pub fn validate(&self, len: u64, sender: &Sender) -> Result<Request, Cause> {
         if !self.opcode.is_valid_on(sender.service) {
             return Err(Cause::BadOpcode);
@@ -204,7 +191,7 @@ impl Posted {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     fn work(&self, len: u32, sender: &Sender) -> Result<Work, Cause> {
         const USE_OWN_QKEY: u32 = 1 << 31;
 
@@ -213,7 +200,7 @@ impl Posted {
             Opcode::SEND_WITH_IMM | Opcode::RDMA_WRITE_WITH_IMM
         )
         .then_some(self.extra);
-        let stale_key = Key(u32::from_ne_bytes(self.extra));
+        let stale_key = Rkey(u32::from_ne_bytes(self.extra));
         let body = match (self.opcode, self.operands) {
             (_, Operands::Datagram(_)) if len > sender.port_mtu.bytes() => {
                 return Err(Cause::DatagramTooLong);

@@ -19,27 +19,8 @@ use self::{
     window::Window, //
 };
 use crate::{
-    counter::Counter,
-    error::Cause,
-    memory::{
-        Denial,
-        Fault, //
-    },
-    number::{
-        Mtu,
-        Psn, //
-    },
-    request::{
-        KeyChange,
-        Request,
-        Work, //
-    },
-    run::{
-        Body,
-        Run,
-        Service, //
-    },
-    time::Time, //
+    prelude::*,
+    request::Work, //
 };
 
 /// What a requester needs from its QP.
@@ -56,10 +37,10 @@ pub trait Host {
 
     /// Copies `len` bytes, from `from` in the payload of the run being received, to `offset` in
     /// the request's buffer. `len` is 0 for a FLUSH or an ATOMIC WRITE, which have no buffer.
-    fn place(&mut self, index: u32, offset: u32, from: u32, len: u32) -> Result<(), Fault>;
+    fn place(&mut self, index: u32, offset: u32, from: u32, len: u32) -> Result<(), AccessError>;
 
     /// Stores the result of an atomic in the request's buffer.
-    fn place_value(&mut self, index: u32, value: u64) -> Result<(), Fault>;
+    fn place_value(&mut self, index: u32, value: u64) -> Result<(), AccessError>;
 
     /// Completes the oldest request.
     fn complete(&mut self, index: u32, result: Result<(), Cause>);
@@ -187,7 +168,7 @@ pub struct Requester {
     /// No new request starts.
     draining: bool,
     /// A request that fails as soon as it is the oldest. Nothing from it on is sent.
-    doomed: Option<(u32, Cause)>,
+    refused: Option<(u32, Cause)>,
     /// A request has completed in error.
     failed: bool,
 }
@@ -214,7 +195,7 @@ impl Requester {
             cut_short: false,
             recovering: false,
             draining: false,
-            doomed: None,
+            refused: None,
             failed: false,
         }
     }
@@ -251,6 +232,11 @@ impl Requester {
         self.acked.psn != self.frontier.psn
     }
 
+    /// Returns whether the next packet to send is the oldest not acknowledged.
+    pub fn is_rewound(&self) -> bool {
+        self.acked.psn == self.next.psn
+    }
+
     /// Returns whether a request has completed in error, so that the QP must leave RTS.
     pub fn has_failed(&self) -> bool {
         self.failed
@@ -278,12 +264,12 @@ impl Requester {
     }
 
     /// Returns the next thing to do. A run that is not reported as sent is offered again.
-    #[inline(always)]
+    #[inline]
     pub fn poll(&mut self, host: &mut impl Host, limit: Limit) -> Step {
         self.try_poll(host, limit).unwrap_or_else(Step::Wait)
     }
 
-    #[inline(always)]
+    #[inline]
     fn try_poll(&mut self, host: &mut impl Host, limit: Limit) -> Result<Step, Wait> {
         let request = self.next_request(host)?;
         let fresh = self.next == self.frontier;
@@ -308,7 +294,7 @@ impl Requester {
         Ok(Step::Again)
     }
 
-    #[inline(always)]
+    #[inline]
     fn next_request(&mut self, host: &mut impl Host) -> Result<Request, Wait> {
         if self.failed {
             return Err(Wait::Failed);
@@ -316,7 +302,7 @@ impl Requester {
         if let Timer::Rnr(_) = self.timer {
             return Err(Wait::Rnr);
         }
-        if let Some((index, _)) = self.doomed {
+        if let Some((index, _)) = self.refused {
             if self.next.index.wrapping_sub(index) as i32 >= 0 {
                 return Err(Wait::Response);
             }
@@ -331,7 +317,7 @@ impl Requester {
             })
     }
 
-    #[inline(always)]
+    #[inline]
     fn next_run(&self, request: &Request, body: Body, limit: Limit) -> Result<Outgoing, Wait> {
         let Config { mtu, service, .. } = self.config;
         let psns = request.psns(mtu);
@@ -409,7 +395,7 @@ impl Requester {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn advance_next(&mut self, count: u32, total: u32) {
         self.next.advance(count, total);
         if self.frontier.is_before(&self.next) {
@@ -419,7 +405,7 @@ impl Requester {
 
     /// Fails request `index` for a local reason, once all before it have completed.
     pub fn refuse(&mut self, host: &mut impl Host, index: u32, cause: Cause) {
-        self.doomed = Some((index, cause));
+        self.refused = Some((index, cause));
         self.retire(host);
     }
 
@@ -428,8 +414,8 @@ impl Requester {
     fn retire(&mut self, host: &mut impl Host) {
         loop {
             let index = self.acked.index;
-            match self.doomed {
-                Some((doomed, cause)) if doomed == index => return self.fail(host, cause),
+            match self.refused {
+                Some((refused, cause)) if refused == index => return self.fail(host, cause),
                 _ if index == self.frontier.index => return,
                 _ => {}
             }
@@ -450,7 +436,7 @@ impl Requester {
             psn: self.frontier.psn,
         };
         self.restart_at_acked();
-        self.doomed = None;
+        self.refused = None;
         self.failed = true;
         host.complete(index, Err(cause));
     }

@@ -22,28 +22,8 @@ use self::{
     },
 };
 use crate::{
-    counter::Counter,
-    error::Cause,
-    memory::{
-        Access,
-        Denial,
-        Fault,
-        Span, //
-    },
-    number::{
-        Key,
-        Msn,
-        Mtu,
-        Psn, //
-    },
-    run::{
-        Atomic,
-        Body,
-        Notice,
-        Run,
-        Service,
-        Syndrome, //
-    },
+    prelude::*,
+    run::Atomic, //
 };
 use core::ops::DerefMut;
 
@@ -56,10 +36,10 @@ pub trait Host {
     fn take_receive(&mut self) -> Option<Result<u64, Cause>>;
 
     /// Copies `len` bytes of payload to `offset` in the buffer of the receive.
-    fn place(&mut self, offset: u32, from: u32, len: u32) -> Result<(), Fault>;
+    fn place(&mut self, offset: u32, from: u32, len: u32) -> Result<(), AccessError>;
 
     /// Writes the GRH of the packet to the start of that buffer.
-    fn place_grh(&mut self) -> Result<(), Fault>;
+    fn place_grh(&mut self) -> Result<(), AccessError>;
 
     /// Completes the receive.
     fn complete(&mut self, result: Result<Received, Cause>);
@@ -68,16 +48,16 @@ pub trait Host {
     fn check(&mut self, span: Span, need: Access) -> Result<(), Denial>;
 
     /// Copies payload to `target`, which needs [`Access::REMOTE_WRITE`].
-    fn write(&mut self, target: Span, from: u32) -> Result<(), Fault>;
+    fn write(&mut self, target: Span, from: u32) -> Result<(), AccessError>;
 
     /// Executes an atomic, and returns the value that it found.
-    fn atomic(&mut self, target: Span, atomic: Atomic) -> Result<u64, Fault>;
+    fn atomic(&mut self, target: Span, atomic: Atomic) -> Result<u64, AccessError>;
 
     /// Makes earlier writes to `target`, or to all of its region, visible to everyone.
     fn flush(&mut self, target: Span, whole: bool, need: Access) -> Result<(), Denial>;
 
     /// Invalidates a key for the peer.
-    fn invalidate(&mut self, key: Key) -> Result<(), Denial>;
+    fn invalidate(&mut self, key: Rkey) -> Result<(), Denial>;
 
     /// Raises an asynchronous event.
     fn raise(&mut self, event: Event);
@@ -220,13 +200,13 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
     }
 
     /// Returns at most how many READs and atomics wait for their reply to leave.
-    pub fn backlog(&self) -> u32 {
-        self.replies.backlog()
+    pub fn pending_replies(&self) -> u32 {
+        self.replies.pending()
     }
 
     /// Takes a run of requests, and returns how many of its packets are dealt with.
     ///
-    /// That is fewer than all only after [`Fault::Later`].
+    /// That is fewer than all only after [`AccessError::Later`].
     pub fn receive(&mut self, host: &mut impl Host, run: &Run) -> u32 {
         let mtu = self.config.mtu;
         let mut taken = 0;
@@ -413,7 +393,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
     }
 
     /// Returns the next run to send, of `packets` at most. It is offered until reported as sent.
-    #[inline(always)]
+    #[inline]
     pub fn poll(&mut self, packets: u32) -> Option<Response> {
         self.replies.poll(packets, self.config.mtu).or_else(|| {
             let (psn, syndrome) = self.ack?;

@@ -2,22 +2,10 @@
 
 //! Runs: what a requester and a responder say to each other.
 //!
-//! A run is some consecutive packets of one message, described once. The same-host path hands
+//! A run is some consecutive packets of one message, described once. The direct route hands
 //! over whole runs. The wire carries runs of one packet.
 
-use crate::{
-    memory::{
-        Access,
-        Span, //
-    },
-    number::{
-        Key,
-        Msn,
-        Mtu,
-        Psn,
-        Qpn, //
-    },
-};
+use crate::prelude::*;
 
 /// A transport service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -150,7 +138,7 @@ pub enum Notice {
     /// Immediate data.
     Immediate(Immediate),
     /// A key to invalidate.
-    Invalidate(Key),
+    Invalidate(Rkey),
 }
 
 impl From<Option<Immediate>> for Notice {

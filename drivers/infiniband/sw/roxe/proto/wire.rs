@@ -9,7 +9,6 @@ mod middle;
 mod opcode;
 mod transport;
 
-pub(crate) use self::bytes::Reader;
 pub use self::envelope::{
     Envelope,
     Gid,
@@ -21,16 +20,11 @@ pub use self::middle::{
     BTH_LEN, //
 };
 
-use self::bytes::Writer;
-use crate::{
-    counter::Counter,
-    number::Qpn,
-    run::{
-        Body,
-        Run,
-        Service, //
-    },
+use self::bytes::{
+    Reader,
+    Writer, //
 };
+use crate::prelude::*;
 
 /// The most bytes that come before the payload: IPv6, UDP, BTH and AtomicETH.
 pub const MAX_HEADERS: usize = 40 + 8 + 12 + 28;
@@ -133,7 +127,7 @@ impl Packet {
     }
 
     /// Returns the bytes before the payload of a run of one packet.
-    #[inline(always)]
+    #[inline]
     pub fn header_len(&self) -> u32 {
         let fixed = self
             .envelope

@@ -2,31 +2,19 @@
 
 //! The completion queue.
 
-use super::{
-    store,
-    Ring, //
+use super::store;
+use crate::{
+    prelude::*,
+    uapi::{
+        depth::Shape,
+        Ring, //
+    },
 };
 use core::mem;
-use kernel::{
-    prelude::*,
-    sync::{
-        new_spinlock_irq,
-        Arc,
-        SpinLockIrq, //
-    },
-};
-use roxe_kernel::{
-    rdma::{
-        verbs::IB_WC_WITH_INVALIDATE,
-        Completion,
-        Events,
-        PollBuffer, //
-    },
-    system,
-};
-use roxe_proto::{
-    depth::Shape,
-    number::Qpn, //
+use roxe_kernel::rdma::{
+    Completion,
+    Events,
+    PollBuffer, //
 };
 
 /// What the consumer has asked to be told of, in rising order.
@@ -77,7 +65,7 @@ impl Inner {
         self.producer = index.wrapping_add(1);
         match &mut self.entries {
             Entries::User(ring) => {
-                ring.buffer.write(ring.at(index, 0), &encode(completion))?;
+                ring.write_completion(index, completion)?;
                 ring.set_producer(self.producer);
             }
             Entries::Kernel(entries, _) => {
@@ -86,35 +74,6 @@ impl Inner {
         }
         Some(())
     }
-}
-
-/// Lays a completion out as `struct ib_uverbs_wc`.
-fn encode(completion: &Completion) -> [u64; 6] {
-    const PORT: u8 = 1;
-    /// RoCE has no service level. Hardware's providers put the packet's type in its place, and UCX
-    /// drops every IPv4 datagram that lacks this one.
-    const ROCE_V2_IPV4: u8 = 2;
-    /// The provider passes the flags on as they are, and libibverbs has this one at another bit.
-    const IBV_WC_WITH_INV: u32 = 1 << 3;
-
-    let pair = |first: u32, second: u32| {
-        let ([a, b, c, d], [e, f, g, h]) = (first.to_ne_bytes(), second.to_ne_bytes());
-        u64::from_ne_bytes([a, b, c, d, e, f, g, h])
-    };
-    let flags = match completion.flags & IB_WC_WITH_INVALIDATE {
-        0 => completion.flags,
-        _ => completion.flags & !IB_WC_WITH_INVALIDATE | IBV_WC_WITH_INV,
-    };
-    let packet_type = if completion.ipv4 { ROCE_V2_IPV4 } else { 0 };
-    [
-        completion.wr_id.get(),
-        pair(completion.status, completion.opcode),
-        pair(completion.vendor_err, completion.byte_len),
-        pair(u32::from_ne_bytes(completion.extra), completion.qp),
-        pair(completion.source_qp, flags),
-        // The P_Key index, the LID and the path bits are all 0.
-        u64::from_ne_bytes([0, 0, 0, 0, packet_type, 0, PORT, 0]),
-    ]
 }
 
 /// A CQ. Unless they say otherwise, its methods work in any context.

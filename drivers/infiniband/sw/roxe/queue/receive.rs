@@ -2,36 +2,24 @@
 
 //! The receive queue of a QP, or an SRQ.
 
-use super::{
-    store::{
-        self,
-        Store, //
-    },
-    Ring,
+use super::store::{
+    self,
+    Store, //
 };
-use crate::memory::Domain;
-use core::mem;
-use kernel::{
+use crate::{
+    memory::Domain,
     prelude::*,
-    sync::{
-        new_spinlock_irq,
-        Arc,
-        SpinLockIrq, //
+    uapi::{
+        depth::Shape,
+        Ring, //
     },
 };
-use roxe_kernel::{
-    rdma::{
-        Events,
-        RecvList,
-        Sge,
-        WrId, //
-    },
-    system,
-};
-use roxe_proto::{
-    abi,
-    depth::Shape,
-    error::Cause, //
+use core::mem;
+use roxe_kernel::rdma::{
+    Events,
+    RecvList,
+    Sge,
+    WrId, //
 };
 
 /// The receive WQE that a QP has taken.
@@ -93,21 +81,15 @@ impl Inner {
     }
 
     fn copy_first(&self, into: &mut Receive) -> Option<()> {
-        match &self.source {
-            Source::User(ring) => {
-                let header = ring.buffer.read(ring.at(self.consumer, 0))?;
-                let (wr_id, count) = abi::decode_receive(&header);
-                (into.wr_id, into.count) = (WrId::user(wr_id), count);
-                let sges = into.room.get_mut(..count as usize).unwrap_or_default();
-                ring.read_sges(self.consumer, abi::RECV_HEADER, sges)
-            }
+        (into.wr_id, into.count) = match &self.source {
+            Source::User(ring) => ring.read_receive(self.consumer, &mut into.room)?,
             Source::Kernel(wqes, _) => {
                 let slot = wqes.get(self.consumer)?;
-                (into.wr_id, into.count) = *slot.head;
-                store::copy(&mut into.room, slot.sges.get(..into.count as usize)?);
-                Some(())
+                store::copy(&mut into.room, slot.sges.get(..slot.head.1 as usize)?);
+                *slot.head
             }
-        }
+        };
+        Some(())
     }
 }
 

@@ -2,37 +2,25 @@
 
 //! The send queue, and the one place where its WQEs are validated.
 
-use super::{
-    store::{
-        self,
-        SlotMut,
-        Store, //
-    },
-    Ring,
+use super::store::{
+    self,
+    SlotMut,
+    Store, //
 };
 use crate::{
-    device::{
-        Device,
-        Path, //
-    },
     memory::{
-        Payload,
-        Scope, //
+        Accessor,
+        Payload, //
     },
-};
-use kernel::{
     prelude::*,
-    sync::{
-        atomic::{
-            Acquire,
-            Atomic,
-            Release, //
-        },
-        new_spinlock_irq,
-        SpinLockIrq, //
+    uapi::{
+        depth::Shape,
+        wqe::Buffer,
+        Ring, //
     },
 };
 use roxe_kernel::rdma::{
+    Device,
     SendList,
     SendOperands,
     SendRequest,
@@ -40,34 +28,14 @@ use roxe_kernel::rdma::{
     WrId, //
 };
 use roxe_proto::{
-    abi::{
-        self,
-        Buffer,
-        SendSlot, //
-    },
-    depth::Shape,
-    error::Cause,
-    memory::{
-        Access,
-        Grant, //
-    },
-    number::{
-        Key,
-        Qpn, //
-    },
     request::{
         Flags,
-        KeyChange,
         Opcode,
         Operands,
         Posted,
-        Request,
         Sender, //
     },
-    run::{
-        Atomic as AtomicOp,
-        Service, //
-    },
+    run::Atomic as AtomicOp, //
 };
 
 /// A WQE that has been copied but not validated.
@@ -105,7 +73,7 @@ impl Draft {
         path: None,
     };
 
-    #[inline(always)]
+    #[inline]
     fn validate(&self, sges: &[Sge], sender: &Sender) -> Result<Request, Cause> {
         let len = match self.buffer? {
             Buffer::Inline(len) => len.into(),
@@ -118,7 +86,7 @@ impl Draft {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn finish(&self, request: Result<Request, Cause>) -> SendWqe {
         SendWqe {
             wr_id: self.wr_id,
@@ -187,8 +155,12 @@ impl SendQueue {
         }
     }
 
-    /// Takes a kernel consumer's requests for QP `number`, in any context.
-    pub(crate) fn post(&self, list: &mut SendList<'_, Device>, number: Qpn) -> Result {
+    /// Takes a kernel consumer's requests, in any context. `resolve` gives a datagram's path.
+    pub(crate) fn post<D: Device>(
+        &self,
+        list: &mut SendList<'_, D>,
+        resolve: impl Fn(&D::Ah, Qpn) -> Path,
+    ) -> Result {
         let Source::Kernel(staging) = &self.source else {
             return Err(EINVAL);
         };
@@ -198,12 +170,8 @@ impl SendQueue {
             if producer.wrapping_sub(staging.consumer.load(Acquire)) >= self.shape.capacity {
                 return Err(ENOMEM);
             }
-            stage(
-                drafts.get_mut(producer).ok_or(EINVAL)?,
-                &request,
-                sges,
-                number,
-            )?;
+            let slot = drafts.get_mut(producer).ok_or(EINVAL)?;
+            stage(slot, &request, sges, &resolve)?;
             producer = producer.wrapping_add(1);
             Ok(())
         });
@@ -212,8 +180,14 @@ impl SendQueue {
     }
 
     /// Copies the request at `index`, with its SGEs or its inline data.
-    #[inline(always)]
-    fn copy(&self, index: u32, slot: &mut SlotMut<'_, SendWqe>, by: &Fetcher<'_>) -> Option<Draft> {
+    #[inline]
+    fn copy(
+        &self,
+        index: u32,
+        slot: &mut SlotMut<'_, SendWqe>,
+        service: Service,
+        resolve: impl FnOnce(u32, Qpn) -> Option<Path>,
+    ) -> Option<Draft> {
         let ring = match &self.source {
             Source::User(ring) => ring,
             Source::Kernel(staging) => {
@@ -231,32 +205,18 @@ impl SendQueue {
             }
         };
 
-        let header = SendSlot {
-            request: ring.buffer.read(ring.at(index, 0))?,
-            dma: ring.buffer.read(ring.at(index, SendSlot::DMA_OFFSET))?,
-        };
-        let wqe = header.decode(by.sender.service);
+        let wqe = ring.read_send(index, service)?;
         let buffer = wqe.buffer.within(&self.shape);
         match buffer {
             Ok(Buffer::Sges(count)) => {
-                ring.read_sges(
-                    index,
-                    abi::SEND_HEADER,
-                    slot.sges.get_mut(..count as usize)?,
-                )?;
+                ring.read_send_sges(index, slot.sges.get_mut(..count as usize)?)?
             }
             Ok(Buffer::Inline(len)) => {
-                let data = ring
-                    .buffer
-                    .range(ring.at(index, abi::SEND_HEADER), len as usize)?;
-                data.read(slot.inline.get_mut(..len as usize)?)?;
+                ring.read_inline(index, slot.inline.get_mut(..len as usize)?)?
             }
             Err(_) => {}
         }
-        let path = wqe.destination.and_then(|(number, qp)| {
-            let handle = by.device.handles.get(number, by.scope.bh)?;
-            (handle.domain == by.scope.domain).then(|| handle.path.between(by.sender.number, qp))
-        });
+        let path = wqe.destination.and_then(|(ah, qp)| resolve(ah, qp));
         Some(Draft {
             wr_id: WrId::user(wqe.wr_id),
             posted: wqe.posted,
@@ -267,11 +227,11 @@ impl SendQueue {
 }
 
 /// Copies a kernel consumer's request into its slot.
-fn stage(
+fn stage<D: Device>(
     slot: SlotMut<'_, Draft>,
-    request: &SendRequest<'_, Device>,
+    request: &SendRequest<'_, D>,
     sges: &mut dyn ExactSizeIterator<Item = Sge>,
-    number: Qpn,
+    resolve: impl Fn(&D::Ah, Qpn) -> Path,
 ) -> Result {
     let (opcode, flags) = (Opcode(request.opcode), Flags(request.flags));
     let buffer = if flags.has(Flags::INLINE) && opcode.carries_data() {
@@ -291,16 +251,16 @@ fn stage(
     let mut path = None;
     let operands = match request.operands {
         SendOperands::None => Operands::None,
-        SendOperands::Remote(addr, key) => Operands::Remote(addr, Key(key)),
+        SendOperands::Remote(addr, key) => Operands::Remote(addr, Rkey(key)),
         SendOperands::Atomic(addr, key, compare, swap) => {
             let atomic = match opcode {
                 Opcode::ATOMIC_FETCH_AND_ADD => AtomicOp::FetchAdd(compare),
                 _ => AtomicOp::CompareSwap { compare, swap },
             };
-            Operands::Atomic(addr, Key(key), atomic)
+            Operands::Atomic(addr, Rkey(key), atomic)
         }
         SendOperands::Datagram(handle, qp, qkey) => {
-            path = Some(handle.path.between(number, Qpn::new(qp)));
+            path = Some(resolve(handle, Qpn::new(qp)));
             Operands::Datagram(qkey)
         }
         SendOperands::Register {
@@ -327,13 +287,6 @@ fn stage(
         path,
     };
     Ok(())
-}
-
-/// Who fetches a request.
-pub(crate) struct Fetcher<'a> {
-    pub(crate) device: &'a Device,
-    pub(crate) scope: Scope<'a>,
-    pub(crate) sender: Sender,
 }
 
 /// The validated copies of the requests that the requester works on.
@@ -368,10 +321,17 @@ impl Fetched {
     }
 
     /// Copies and validates the next request, after [`Self::can_fetch`].
-    pub(crate) fn fetch(&mut self, queue: &SendQueue, by: &Fetcher<'_>) -> Option<&mut SendWqe> {
+    ///
+    /// `resolve` gives the path to a QP behind a user's address handle.
+    pub(crate) fn fetch(
+        &mut self,
+        queue: &SendQueue,
+        sender: &Sender,
+        resolve: impl FnOnce(u32, Qpn) -> Option<Path>,
+    ) -> Option<&SendWqe> {
         let mut slot = self.wqes.get_mut(self.next)?;
-        let draft = queue.copy(self.next, &mut slot, by)?;
-        *slot.head = draft.finish(draft.validate(slot.sges, &by.sender));
+        let draft = queue.copy(self.next, &mut slot, sender.service, resolve)?;
+        *slot.head = draft.finish(draft.validate(slot.sges, sender));
         self.next = self.next.wrapping_add(1);
         Some(slot.head)
     }
@@ -389,7 +349,12 @@ impl Fetched {
     }
 
     /// Returns the data of a request from `offset` on.
-    pub(crate) fn payload<'a>(&'a self, index: u32, offset: u32, scope: Scope<'a>) -> Payload<'a> {
+    pub(crate) fn payload<'a>(
+        &'a self,
+        index: u32,
+        offset: u32,
+        scope: Accessor<'a>,
+    ) -> Payload<'a> {
         let inline = self
             .wqes
             .get(index)

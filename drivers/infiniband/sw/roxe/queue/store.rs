@@ -2,9 +2,11 @@
 
 //! Work requests in the kernel's own memory.
 
-use kernel::prelude::*;
+use crate::{
+    prelude::*,
+    uapi::depth::Shape, //
+};
 use roxe_kernel::rdma::Sge;
-use roxe_proto::depth::Shape;
 
 /// Room for one `H` per entry of a queue, with its SGEs and its inline data.
 pub(super) struct Store<H> {

@@ -2,41 +2,19 @@
 
 //! The error log: one rate-limited line for each failure that is not a flush.
 
-use crate::{
-    engine::Qp,
-    queue::CompletionQueue, //
-};
-use kernel::{
-    fmt::Adapter,
-    prelude::*, //
-};
-use roxe_kernel::{
-    rdma::{
-        self,
-        WrId, //
-    },
-    sync::Bh,
-};
-use roxe_proto::{
-    error::Cause,
-    responder::Event, //
-};
+use super::Stats;
+use crate::prelude::*;
+use kernel::fmt::Adapter;
+use roxe_kernel::rdma::WrId;
+use roxe_proto::responder::Event;
 
 /// Reports a request that completed in error. `kind` is its opcode's name, or "RECV".
 #[cold]
-pub(crate) fn completion(
-    qp: &Qp,
-    cq: &CompletionQueue,
-    bh: &Bh,
-    wr_id: WrId,
-    kind: &str,
-    cause: Cause,
-) {
+pub(crate) fn completion(stats: &Stats<'_>, cq: u32, wr_id: WrId, kind: &str, cause: Cause) {
     let status = cause.status() as u32;
-    qp.device.link.log_ratelimited(format_args!(
-        "qp {} cq {} wr_id {} {kind}: status {status} ({}): {cause}",
-        qp.number.get(),
-        cq.events.cq_number(bh).unwrap_or(0),
+    stats.link.log_ratelimited(format_args!(
+        "qp {} cq {cq} wr_id {} {kind}: status {status} ({}): {cause}",
+        stats.qp.get(),
         Adapter(&wr_id),
         Adapter(&rdma::status_text(status)),
     ));
@@ -44,8 +22,8 @@ pub(crate) fn completion(
 
 /// Reports a peer's request that failed the QP without a completion to show for it.
 #[cold]
-pub(crate) fn refused_request(qp: &Qp, event: Event) {
-    let (link, number) = (&qp.device.link, qp.number.get());
+pub(crate) fn refused_request(stats: &Stats<'_>, event: Event) {
+    let (link, number) = (stats.link, stats.qp.get());
     match event {
         Event::Access(Some(denial)) => link.log_ratelimited(format_args!(
             "qp {number} refused a request: {}",

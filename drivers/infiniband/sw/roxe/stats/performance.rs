@@ -3,8 +3,8 @@
 //! The performance management agent, from which the core makes `ports/1/counters/`.
 
 use super::Counters;
+use crate::prelude::*;
 use roxe_kernel::rdma::Mad;
-use roxe_proto::counter::Counter;
 
 const CLASS_PERFORMANCE: u8 = 0x04;
 const METHOD_GET: u8 = 0x01;

@@ -2,58 +2,50 @@
 
 //! Address handles.
 
-use super::pd::Pd;
+use super::{
+    pd::Pd,
+    Device, //
+};
 use crate::{
-    device::{
-        Device,
-        Path,
-        Resource,
-        Ticket, //
+    limits::{
+        Charge,
+        Resource, //
     },
     memory::Domain,
-};
-use kernel::{
     prelude::*,
-    sync::Arc, //
+    uapi::Response, //
 };
 use roxe_kernel::{
     rdma::{
-        self,
         Address,
         UserData, //
     },
-    sync::Entry,
+    sync::Entry, //
 };
 use roxe_proto::faults::Op;
 
-/// A user's address handle, which WQEs name by its number.
-pub(crate) struct Handle {
-    pub(crate) domain: Domain,
-    pub(crate) path: Path,
-}
-
 pub(crate) struct Ah {
-    pub(crate) path: Path,
-    _entry: Option<Entry<Handle>>,
-    _ticket: Option<Ticket>,
+    pub(super) path: Path,
+    _entry: Option<Entry<(Domain, Path)>>,
+    _charge: Option<Charge>,
 }
 
-impl rdma::Ah<Device> for Ah {
-    fn create(pd: &Pd, address: Address, user: Option<UserData<'_, Device>>) -> Result<Self> {
-        pd.device.check_call(Op::CreateAh)?;
-        let (path, domain) = (pd.device.gids.path(&address)?, pd.domain);
-        let ticket = pd.ticket(Resource::Ah)?;
-        let publish = |user: UserData<'_, Device>| -> Result<_> {
-            let handle = Arc::new(Handle { domain, path }, GFP_KERNEL_ACCOUNT)?;
-            let entry = pd.device.handles.insert(handle)?;
-            // `struct rxe_create_ah_resp`.
-            user.respond([entry.number(), 0].as_bytes())?;
-            Ok(entry)
+impl<D: Device> rdma::Ah<D> for Ah {
+    fn create(pd: &Pd, address: Address, user: Option<UserData<'_, D>>) -> Result<Self> {
+        pd.engine.rules.check_call(Op::CreateAh)?;
+        let path = pd.engine.port.gids.path(&address)?;
+        let charge = pd.charge(Resource::Ah)?;
+        let publish = |user: UserData<'_, D>| {
+            let handle = Arc::new((pd.domain, path), GFP_KERNEL_ACCOUNT)?;
+            let entry = pd.engine.ahs.insert(handle)?;
+            Response::CreateAh(entry.number())
+                .send(&user)
+                .map(|()| entry)
         };
         Ok(Self {
             path,
             _entry: user.map(publish).transpose()?,
-            _ticket: ticket,
+            _charge: charge,
         })
     }
 }

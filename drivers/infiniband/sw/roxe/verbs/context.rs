@@ -2,38 +2,35 @@
 
 //! A user context, and the rings that it may map.
 
+use super::Device;
 use crate::{
-    device::Device,
     doorbell::Owner,
-    queue::Ring, //
+    engine::Qp,
+    prelude::*,
+    uapi::{
+        depth::Shape,
+        MapInfo,
+        Response,
+        Ring, //
+    },
 };
 use kernel::{
     mm::virt::VmaNew,
     page::PAGE_SHIFT,
-    prelude::*,
-    sync::{
-        new_mutex,
-        rcu,
-        Arc,
-        Mutex, //
-    },
+    sync::rcu, //
 };
 use roxe_kernel::{
     mem::SharedBuffer,
-    rdma::{
-        self,
-        UserData, //
-    },
+    rdma::UserData,
     sync::{
         Entry,
         Table, //
     },
 };
-use roxe_proto::depth::Shape;
 
 pub(crate) struct Context {
     /// The context's place in the doorbell FIFO.
-    pub(super) owner: Arc<Owner>,
+    pub(super) owner: Arc<Owner<Qp>>,
     /// The rings, by the page offset at which they are mapped.
     rings: Arc<Table<SharedBuffer>>,
 }
@@ -44,38 +41,28 @@ pub(super) struct Offer {
     size: u32,
 }
 
-/// The provider's `struct mminfo`.
-#[derive(Clone, Copy, Default, IntoBytes, zerocopy_derive::Immutable)]
-#[repr(C)]
-pub(super) struct MapInfo {
-    offset: u64,
-    size: u32,
-    pad: u32,
-}
-
 impl Offer {
     pub(super) fn info(&self) -> MapInfo {
-        MapInfo {
-            offset: u64::from(self.entry.number()) << PAGE_SHIFT,
-            size: self.size,
-            pad: 0,
-        }
+        MapInfo::new(u64::from(self.entry.number()) << PAGE_SHIFT, self.size)
     }
 }
 
 /// The offer of a CQ's or an SRQ's ring, if it is a user's. The lock makes resizes take turns.
 pub(super) type CurrentOffer = Pin<KBox<Mutex<Option<Offer>>>>;
 
-/// Allocates a ring, and answers the command with where to map it. The rest of the answer is 0.
-pub(super) fn announce_ring(user: UserData<'_, Device>, shape: Shape) -> Result<(Ring, Offer)> {
+/// Allocates a ring, and answers the command with where to map it.
+pub(super) fn announce_ring(
+    user: UserData<'_, impl Device>,
+    shape: Shape,
+) -> Result<(Ring, Offer)> {
     let (ring, offer) = user.context().new_ring(shape)?;
-    user.respond(offer.info().as_bytes())?;
+    Response::Queue(offer.info()).send(&user)?;
     Ok((ring, offer))
 }
 
 /// Makes the first ring of a CQ or an SRQ. A kernel consumer's has none.
 pub(super) fn first_ring(
-    user: Option<UserData<'_, Device>>,
+    user: Option<UserData<'_, impl Device>>,
     shape: Shape,
 ) -> Result<(Option<Ring>, CurrentOffer)> {
     let announced = user.map(|user| announce_ring(user, shape));
@@ -95,10 +82,10 @@ impl Context {
     }
 }
 
-impl rdma::Context<Device> for Context {
-    fn create(device: &Arc<Device>) -> Result<Self> {
+impl<D: Device> rdma::Context<D> for Context {
+    fn create(device: &Arc<D>) -> Result<Self> {
         Ok(Self {
-            owner: device.fifo.new_owner()?,
+            owner: Owner::new(&device.engine().fifo)?,
             rings: Table::new(1..=i32::MAX as u32)?,
         })
     }

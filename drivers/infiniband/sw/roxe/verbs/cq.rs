@@ -2,74 +2,71 @@
 
 //! Completion queues.
 
-use super::context::{
-    self,
-    CurrentOffer, //
+use super::{
+    context::{
+        self,
+        CurrentOffer, //
+    },
+    Device, //
 };
 use crate::{
-    device::{
-        Device,
-        Resource,
-        Ticket, //
+    engine::Engine,
+    limits::{
+        Charge,
+        Resource, //
     },
-    queue::CompletionQueue,
-};
-use kernel::{
     prelude::*,
-    sync::Arc, //
+    queue::CompletionQueue,
+    uapi::depth::{
+        Kind,
+        Shape, //
+    },
 };
 use roxe_kernel::rdma::{
-    self,
     Events,
     PollBuffer,
     UserData, //
 };
-use roxe_proto::{
-    counter::Counter,
-    depth::{
-        Kind,
-        Shape, //
-    },
-    faults::Op,
-};
+use roxe_proto::faults::Op;
 
 pub(crate) struct Cq {
     pub(super) queue: Arc<CompletionQueue>,
-    device: Arc<Device>,
+    engine: Arc<Engine>,
     offer: CurrentOffer,
-    _ticket: Option<Ticket>,
+    _charge: Option<Charge>,
 }
 
-fn shape(device: &Device, entries: u32) -> Result<Shape> {
+fn shape(engine: &Engine, entries: u32) -> Result<Shape> {
     if entries == 0 {
         return Err(EINVAL);
     }
-    Shape::new(Kind::Completion, entries, 0, 0).map_err(|over| device.refuse(over))
+    Shape::new(Kind::Completion, entries, 0, 0).map_err(|over| engine.limits.refuse(over))
 }
 
-impl rdma::Cq<Device> for Cq {
+impl<D: Device> rdma::Cq<D> for Cq {
     fn create(
-        device: &Arc<Device>,
+        device: &Arc<D>,
         entries: u32,
         events: Arc<Events>,
-        user: Option<UserData<'_, Device>>,
+        user: Option<UserData<'_, D>>,
     ) -> Result<(Self, u32)> {
-        device.check_call(Op::CreateCq)?;
-        let shape = shape(device, entries)?;
-        let ticket = Ticket::take(device, Resource::Cq, user.is_some())?;
+        let engine = device.engine();
+        engine.rules.check_call(Op::CreateCq)?;
+        let shape = shape(engine, entries)?;
+        let charge = engine.limits.charge(Resource::Cq, user.is_some())?;
         let (ring, offer) = context::first_ring(user, shape)?;
         let cq = Self {
             queue: CompletionQueue::new(shape, ring, events)?,
-            device: device.clone(),
+            engine: engine.clone(),
             offer,
-            _ticket: ticket,
+            _charge: charge,
         };
         Ok((cq, shape.capacity))
     }
 
-    fn resize(&self, entries: u32, user: UserData<'_, Device>) -> Result<u32> {
-        self.device.check_call(Op::ResizeCq)?;
-        let shape = shape(&self.device, entries)?;
+    fn resize(&self, entries: u32, user: UserData<'_, D>) -> Result<u32> {
+        self.engine.rules.check_call(Op::ResizeCq)?;
+        let shape = shape(&self.engine, entries)?;
         let (ring, offer) = context::announce_ring(user, shape)?;
         let mut current = self.offer.lock();
         self.queue.replace_ring(ring, entries)?;
@@ -78,7 +75,7 @@ impl rdma::Cq<Device> for Cq {
     }
 
     fn poll(&self, buffer: &mut PollBuffer<'_>) {
-        let counters = &self.device.counters.port;
+        let counters = &self.engine.port.counters.port;
         counters.add(Counter::Polls, 1);
         if !self.queue.poll(buffer) {
             counters.add(Counter::IdlePolls, 1);

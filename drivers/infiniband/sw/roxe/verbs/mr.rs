@@ -2,22 +2,21 @@
 
 //! Memory regions.
 
-use super::pd::Pd;
+use super::{
+    pd::Pd,
+    Device, //
+};
 use crate::{
-    device::{
-        Device,
+    limits::{
+        Charge,
         Resource,
-        Ticket,
         MAX_FAST_PAGES, //
     },
     memory::{
         Backing,
-        Keyed, //
+        Mkey, //
     },
-};
-use kernel::{
-    prelude::*,
-    sync::Arc, //
+    prelude::*, //
 };
 use roxe_kernel::{
     mem::{
@@ -27,27 +26,18 @@ use roxe_kernel::{
         ScatterList,
         StagedPages, //
     },
-    rdma,
-    sync::Entry,
-    system, //
+    sync::Entry, //
 };
-use roxe_proto::{
-    faults::Op,
-    memory::{
-        Access,
-        Grant, //
-    },
-    number::Key,
-};
+use roxe_proto::faults::Op;
 
 /// A key in the device's table: a region's, or a window's.
 pub(crate) struct Mr {
-    key: Key,
-    keyed: Arc<Keyed>,
+    pub(super) key: Key,
+    pub(super) mkey: Arc<Mkey>,
     /// Takes a fast-registration region's next pages, without closing its gate.
     staged: Option<Arc<StagedPages>>,
-    _entry: Entry<Keyed>,
-    _ticket: Option<Ticket>,
+    _entry: Entry<Mkey>,
+    _charge: Option<Charge>,
 }
 
 impl Mr {
@@ -58,8 +48,8 @@ impl Mr {
         grant: Option<Grant>,
         backing: impl FnOnce() -> Result<Backing>,
     ) -> Result<Self> {
-        let ticket = pd.ticket(resource)?;
-        let mut entry = pd.device.keys.reserve()?;
+        let charge = pd.charge(resource)?;
+        let mut entry = pd.engine.keys.reserve()?;
         let key = Key::new(entry.number(), system::random() as u8);
         let backing = backing()?;
         let staged = match &backing {
@@ -67,14 +57,14 @@ impl Mr {
             _ => None,
         };
         let grant = grant.map(|grant| Grant { key, ..grant });
-        let keyed = Keyed::new(pd.domain, grant, backing)?;
-        entry.fill(keyed.clone())?;
+        let mkey = Mkey::new(pd.domain, grant, backing)?;
+        entry.fill(mkey.clone())?;
         Ok(Self {
             key,
-            keyed,
+            mkey,
             staged,
             _entry: entry,
-            _ticket: ticket,
+            _charge: charge,
         })
     }
 
@@ -98,9 +88,9 @@ impl Mr {
     }
 }
 
-impl rdma::Mr<Device> for Mr {
+impl<D: Device> rdma::Mr<D> for Mr {
     fn register(pd: &Pd, start: u64, len: u64, iova: u64, access: u32) -> Result<Self> {
-        pd.device.check_call(Op::RegMr)?;
+        pd.engine.rules.check_call(Op::RegMr)?;
         let access = Access(access);
         let on_demand = access.contains(Access::ON_DEMAND);
         if on_demand && (start, len) == (0, u64::MAX) {
@@ -115,7 +105,7 @@ impl rdma::Mr<Device> for Mr {
         if len == 0 || start.max(base).checked_add(len).is_none() {
             return Err(EINVAL);
         }
-        let (link, start, size) = (&pd.device.link, start as usize, len as usize);
+        let (link, start, size) = (&pd.engine.port.link, start as usize, len as usize);
         Self::valid(pd, (base, len, access), || match on_demand {
             true => OnDemand::new(link, start, size, access.writes()).map(Backing::OnDemand),
             false => Pinned::new(link, start, size, access.writes()).map(Backing::Pinned),
@@ -132,9 +122,10 @@ impl rdma::Mr<Device> for Mr {
     }
 
     fn allocate(pd: &Pd, pages: u32) -> Result<Self> {
-        pd.device.check_call(Op::AllocMr)?;
-        pd.device
-            .check_limit("max_fast_reg_page_list_len", MAX_FAST_PAGES, pages)?;
+        pd.engine.rules.check_call(Op::AllocMr)?;
+        pd.engine
+            .limits
+            .check("max_fast_reg_page_list_len", MAX_FAST_PAGES, pages)?;
         Self::new(pd, Resource::Mr, None, || {
             PageList::new(pages as usize).map(Backing::Fast)
         })
@@ -149,6 +140,6 @@ impl rdma::Mr<Device> for Mr {
     }
 
     fn deregister(&self) -> Result {
-        self.keyed.close()
+        self.mkey.close()
     }
 }

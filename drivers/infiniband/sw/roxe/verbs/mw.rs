@@ -4,27 +4,21 @@
 
 use super::{
     mr::Mr,
-    pd::Pd, //
+    pd::Pd,
+    Device, //
 };
 use crate::{
-    device::{
-        Device,
-        Resource, //
-    },
+    limits::Resource,
     memory::Backing,
-};
-use kernel::prelude::*;
-use roxe_kernel::rdma::{
-    self,
-    Mr as _, //
+    prelude::*, //
 };
 use roxe_proto::faults::Op;
 
 pub(crate) struct Mw(Mr);
 
-impl rdma::Mw<Device> for Mw {
+impl<D: Device> rdma::Mw<D> for Mw {
     fn create(pd: &Pd, type_2: bool) -> Result<Self> {
-        pd.device.check_call(Op::AllocMw)?;
+        pd.engine.rules.check_call(Op::AllocMw)?;
         let binding = None;
         Mr::new(pd, Resource::Mw, None, || {
             Ok(Backing::Window { type_2, binding })
@@ -33,13 +27,13 @@ impl rdma::Mw<Device> for Mw {
     }
 
     fn key(&self) -> u32 {
-        self.0.key()
+        self.0.key.0
     }
 }
 
 impl Drop for Mw {
     fn drop(&mut self) {
         // Only bound windows make this fail, and none is bound to a window.
-        let _ = self.0.deregister();
+        let _ = self.0.mkey.close();
     }
 }

@@ -2,52 +2,42 @@
 
 //! Protection domains.
 
+use super::Device;
 use crate::{
-    device::{
-        Device,
-        Resource,
-        Ticket, //
+    engine::Engine,
+    limits::{
+        Charge,
+        Resource, //
     },
     memory::Domain,
+    prelude::*, //
 };
-use kernel::{
-    prelude::*,
-    sync::{
-        atomic::{
-            Atomic,
-            Relaxed, //
-        },
-        Arc, //
-    },
-};
-use roxe_kernel::rdma::{
-    self,
-    UserData, //
-};
+use roxe_kernel::rdma::UserData;
 use roxe_proto::faults::Op;
 
 pub(crate) struct Pd {
-    pub(super) device: Arc<Device>,
+    pub(super) engine: Arc<Engine>,
     pub(super) domain: Domain,
-    ticket: Option<Ticket>,
+    charge: Option<Charge>,
 }
 
 impl Pd {
     /// Takes a place within the limit for an object of this domain.
-    pub(super) fn ticket(&self, resource: Resource) -> Result<Option<Ticket>> {
-        Ticket::take(&self.device, resource, self.ticket.is_some())
+    pub(super) fn charge(&self, resource: Resource) -> Result<Option<Charge>> {
+        self.engine.limits.charge(resource, self.charge.is_some())
     }
 }
 
-impl rdma::Pd<Device> for Pd {
-    fn create(device: &Arc<Device>, user: Option<UserData<'_, Device>>) -> Result<Self> {
+impl<D: Device> rdma::Pd<D> for Pd {
+    fn create(device: &Arc<D>, user: Option<UserData<'_, D>>) -> Result<Self> {
         static NEXT: Atomic<u64> = Atomic::new(0);
 
-        device.check_call(Op::AllocPd)?;
+        let engine = device.engine();
+        engine.rules.check_call(Op::AllocPd)?;
         Ok(Self {
-            device: device.clone(),
+            engine: engine.clone(),
             domain: Domain(NEXT.fetch_add(1, Relaxed)),
-            ticket: Ticket::take(device, Resource::Pd, user.is_some())?,
+            charge: engine.limits.charge(Resource::Pd, user.is_some())?,
         })
     }
 }

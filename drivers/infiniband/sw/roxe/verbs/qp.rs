@@ -2,65 +2,55 @@
 
 //! Queue pairs: making one from its queues, and posting to it.
 
-use super::context::{
-    MapInfo,
-    Offer, //
+use super::{
+    context::Offer,
+    Device, //
 };
 use crate::{
-    device::{
-        Device,
-        Resource,
-        Ticket, //
-    },
     engine::{
         self,
-        Parts,
+        Queues,
         State, //
     },
+    limits::{
+        Charge,
+        Resource, //
+    },
+    port::between,
+    prelude::*,
     queue::{
         RecvQueue,
         SendQueue, //
     },
     stats::CounterSet,
-};
-use kernel::{
-    prelude::*,
-    sync::Arc, //
+    uapi::{
+        depth::{
+            Kind,
+            Shape, //
+        },
+        MapInfo,
+        Response, //
+    },
 };
 use roxe_kernel::{
     rdma::{
-        self,
-        verbs::{
-            self as ib,
-            QpCapacity, //
-        },
+        verbs::QpCapacity,
         QpAttributes,
         QpChange,
         QpInit,
         RecvList,
         SendList, //
     },
-    sync::Entry,
-    trace,
+    sync::Entry, //
 };
-use roxe_proto::{
-    counter::Counter,
-    depth::{
-        Kind,
-        Shape, //
-    },
-    faults::Op,
-    number::Qpn,
-    run::Service,
-    wire::Gid, //
-};
+use roxe_proto::faults::Op;
 
 pub(crate) struct Qp {
     qp: Arc<engine::Qp>,
     _entry: Entry<engine::Qp>,
     /// The receive ring's, and the send ring's.
     _offers: [Option<Offer>; 2],
-    _ticket: Option<Ticket>,
+    _charge: Option<Charge>,
 }
 
 impl Drop for Qp {
@@ -70,10 +60,10 @@ impl Drop for Qp {
 }
 
 /// Creates the queues of a QP, and tells a user where to map them.
-fn queues(init: &QpInit<'_, Device>) -> Result<(SendQueue, Arc<RecvQueue>, [Option<Offer>; 2])> {
+fn queues(init: &QpInit<'_, impl Device>) -> Result<(Queues, [Option<Offer>; 2])> {
     let (pd, asked) = (init.pd, init.capacity);
     let shape = |kind, entries, sges, inline| {
-        Shape::new(kind, entries, sges, inline).map_err(|over| pd.device.refuse(over))
+        Shape::new(kind, entries, sges, inline).map_err(|over| pd.engine.limits.refuse(over))
     };
     let send_shape = shape(
         Kind::Send,
@@ -81,70 +71,72 @@ fn queues(init: &QpInit<'_, Device>) -> Result<(SendQueue, Arc<RecvQueue>, [Opti
         asked.max_send_sge,
         asked.max_inline_data,
     )?;
-    let context = init.user.as_ref().map(|user| user.context());
+    let new_ring = |shape| {
+        let made = init
+            .user
+            .as_ref()
+            .map(|user| user.context().new_ring(shape));
+        made.transpose().map(Option::unzip)
+    };
 
     let (rq, recv_offer) = match init.srq {
         Some(srq) => (srq.queue.clone(), None),
         None => {
             let shape = shape(Kind::Receive, asked.max_recv_wr, asked.max_recv_sge, 0)?;
-            let (ring, offer) = context
-                .map(|context| context.new_ring(shape))
-                .transpose()?
-                .unzip();
+            let (ring, offer) = new_ring(shape)?;
             (RecvQueue::new(shape, ring, pd.domain, None)?, offer)
         }
     };
-    let (ring, send_offer) = context
-        .map(|context| context.new_ring(send_shape))
-        .transpose()?
-        .unzip();
+    let (ring, send_offer) = new_ring(send_shape)?;
     let offers = [recv_offer, send_offer];
     if let Some(user) = &init.user {
-        // `struct rxe_create_qp_resp`.
-        let info =
-            |offer: &Option<Offer>| offer.as_ref().map_or_else(MapInfo::default, Offer::info);
-        user.respond(offers.each_ref().map(info).as_bytes())?;
+        let info = |offer: &Option<Offer>| offer.as_ref().map_or(MapInfo::default(), Offer::info);
+        let [receive, send] = offers.each_ref().map(info);
+        Response::CreateQp { receive, send }.send(user)?;
     }
-    Ok((SendQueue::new(send_shape, ring)?, rq, offers))
+    let queues = Queues {
+        sq: SendQueue::new(send_shape, ring)?,
+        rq,
+        send_cq: init.send_cq.queue.clone(),
+        recv_cq: init.recv_cq.queue.clone(),
+        events: init.events.clone(),
+        signal_all: init.signal_all,
+    };
+    Ok((queues, offers))
 }
 
-impl rdma::Qp<Device> for Qp {
-    fn create(init: QpInit<'_, Device>) -> Result<Self> {
-        let device = &init.pd.device;
-        device.check_call(Op::CreateQp)?;
-        let ticket = init.pd.ticket(Resource::Qp)?;
+impl<D: Device> rdma::Qp<D> for Qp {
+    fn create(init: QpInit<'_, D>) -> Result<Self> {
+        let engine = &init.pd.engine;
+        engine.rules.check_call(Op::CreateQp)?;
+        let charge = init.pd.charge(Resource::Qp)?;
         let (service, mut entry) = match init.kind {
-            ib::IB_QPT_RC => (Service::Rc, device.qps.reserve()?),
-            ib::IB_QPT_UC => (Service::Uc, device.qps.reserve()?),
-            ib::IB_QPT_UD => (Service::Ud, device.qps.reserve()?),
+            ib::IB_QPT_RC => (Service::Rc, engine.qps.reserve()?),
+            ib::IB_QPT_UC => (Service::Uc, engine.qps.reserve()?),
+            ib::IB_QPT_UD => (Service::Ud, engine.qps.reserve()?),
             ib::IB_QPT_GSI if init.user.is_none() => {
-                (Service::Ud, device.qps.reserve_exact(Qpn::GSI.get())?)
+                (Service::Ud, engine.qps.reserve_exact(Qpn::GSI.get())?)
             }
             _ => return Err(EOPNOTSUPP),
         };
-        let (sq, rq, offers) = queues(&init)?;
-        let owner = init
-            .user
-            .map_or(&device.kernel, |user| &user.context().owner);
-        let qp = engine::Qp::new(Parts {
-            device: device.clone(),
-            number: Qpn::new(entry.number()),
+        let (queues, offers) = queues(&init)?;
+        let context = init.user.map(|user| user.context());
+        let owner = context.map_or(&engine.kernel, |context| &context.owner);
+        let number = Qpn::new(entry.number());
+        let qp = engine::Qp::new(
+            engine,
+            number,
             service,
-            domain: init.pd.domain,
-            owner: owner.clone(),
-            events: init.events,
-            sq,
-            rq,
-            send_cq: init.send_cq.queue.clone(),
-            recv_cq: init.recv_cq.queue.clone(),
-            signal_all: init.signal_all,
-        })?;
+            init.pd.domain,
+            owner.clone(),
+            queues,
+        )?;
         entry.fill(qp.clone())?;
         Ok(Self {
             qp,
             _entry: entry,
             _offers: offers,
-            _ticket: ticket,
+            _charge: charge,
         })
     }
 
@@ -153,7 +145,7 @@ impl rdma::Qp<Device> for Qp {
     }
 
     fn capacity(&self) -> (QpCapacity, bool) {
-        let (send, rq) = (self.qp.sq.shape, &self.qp.rq);
+        let (send, rq) = (self.qp.queues.sq.shape, &self.qp.queues.rq);
         let receive = rq.shared.is_none().then(|| rq.shape());
         let capacity = QpCapacity {
             max_send_wr: send.capacity,
@@ -163,7 +155,7 @@ impl rdma::Qp<Device> for Qp {
             max_recv_sge: receive.map_or(0, |shape| shape.sges),
             max_rdma_ctxs: 0,
         };
-        (capacity, self.qp.signal_all)
+        (capacity, self.qp.queues.signal_all)
     }
 
     fn modify(&self, change: &QpChange) -> Result {
@@ -171,34 +163,34 @@ impl rdma::Qp<Device> for Qp {
     }
 
     fn query(&self) -> (u32, bool, QpAttributes) {
-        let (state, draining, attributes) = self.qp.query();
-        (state as u32, draining, attributes)
+        let (state, now) = self.qp.query();
+        (state as u32, now.draining, now.attributes)
     }
 
     fn doorbell(&self) -> Result {
-        self.qp.doorbell()
+        self.qp.ring()
     }
 
-    fn post_send(&self, list: &mut SendList<'_, Device>) -> Result {
+    fn post_send(&self, list: &mut SendList<'_, D>) -> Result {
         let qp = &self.qp;
         qp.count(Counter::SendDoorbells, 1);
         if !qp.state().takes_sends() {
             return Err(EINVAL);
         }
         // The requests before one that is refused have been posted.
-        let result = qp.sq.post(list, qp.number);
-        trace::doorbell(&qp.device.link, qp.number.get(), || qp.backlog());
-        qp.kernel_doorbell();
+        let resolve = |ah: &D::Ah, to| between(ah.path, qp.number, to);
+        let result = qp.queues.sq.post(list, resolve);
+        qp.ring_from_kernel();
         result
     }
 
     fn post_recv(&self, list: &mut RecvList<'_>) -> Result {
         let qp = &self.qp;
         qp.count(Counter::RecvDoorbells, 1);
-        if qp.state() == State::Reset || qp.rq.shared.is_some() {
+        if qp.state() == State::Reset || qp.queues.rq.shared.is_some() {
             return Err(EINVAL);
         }
-        let result = qp.rq.post(list);
+        let result = qp.queues.rq.post(list);
         // If the QP fails after this look, its flush takes the queue's lock after our post.
         if qp.state() == State::Err {
             qp.schedule();
@@ -207,13 +199,11 @@ impl rdma::Qp<Device> for Qp {
     }
 
     fn attach(&self, group: Gid) -> Result {
-        let device = &self.qp.device;
-        device.groups.attach(device, group, self.qp.number)
+        self.qp.engine.port.groups.attach(group, self.qp.number)
     }
 
     fn detach(&self, group: Gid) -> Result {
-        let device = &self.qp.device;
-        device.groups.detach(device, group, self.qp.number)
+        self.qp.engine.port.groups.detach(group, self.qp.number)
     }
 
     fn bind_counters(&self, set: Option<Arc<CounterSet>>) {

@@ -5,70 +5,65 @@
 use super::{
     context::{
         self,
-        CurrentOffer,
-        MapInfo, //
+        CurrentOffer, //
     },
     pd::Pd,
+    Device, //
 };
 use crate::{
-    device::{
-        Device,
-        Resource,
-        Ticket, //
+    engine::Engine,
+    limits::{
+        Charge,
+        Resource, //
     },
-    queue::RecvQueue,
-};
-use kernel::{
     prelude::*,
-    sync::Arc,
-    uaccess::UserSlice, //
+    queue::RecvQueue,
+    uapi::{
+        depth::{
+            Kind,
+            Shape, //
+        },
+        Response, //
+    },
 };
 use roxe_kernel::rdma::{
-    self,
     verbs::SrqAttributes,
     Events,
     RecvList,
     UserData, //
 };
-use roxe_proto::{
-    counter::Counter,
-    depth::{
-        Kind,
-        Shape, //
-    },
-    faults::Op,
-};
+use roxe_proto::faults::Op;
 
 pub(crate) struct Srq {
     pub(super) queue: Arc<RecvQueue>,
-    device: Arc<Device>,
+    engine: Arc<Engine>,
     offer: CurrentOffer,
-    _ticket: Option<Ticket>,
+    _charge: Option<Charge>,
 }
 
-fn shape(device: &Device, entries: u32, sges: u32) -> Result<Shape> {
+fn shape(engine: &Engine, entries: u32, sges: u32) -> Result<Shape> {
     if entries == 0 {
         return Err(EINVAL);
     }
-    Shape::new(Kind::SharedReceive, entries, sges, 0).map_err(|over| device.refuse(over))
+    Shape::new(Kind::SharedReceive, entries, sges, 0).map_err(|over| engine.limits.refuse(over))
 }
 
-impl rdma::Srq<Device> for Srq {
+impl<D: Device> rdma::Srq<D> for Srq {
     fn create(
         pd: &Pd,
         attributes: SrqAttributes,
         events: Arc<Events>,
-        user: Option<UserData<'_, Device>>,
+        user: Option<UserData<'_, D>>,
     ) -> Result<Self> {
-        pd.device.check_call(Op::CreateSrq)?;
-        let shape = shape(&pd.device, attributes.max_wr, attributes.max_sge)?;
-        let ticket = pd.ticket(Resource::Srq)?;
+        pd.engine.rules.check_call(Op::CreateSrq)?;
+        let shape = shape(&pd.engine, attributes.max_wr, attributes.max_sge)?;
+        let charge = pd.charge(Resource::Srq)?;
         let (ring, offer) = context::first_ring(user, shape)?;
         Ok(Self {
             queue: RecvQueue::new(shape, ring, pd.domain, Some(events))?,
-            device: pd.device.clone(),
+            engine: pd.engine.clone(),
             offer,
-            _ticket: ticket,
+            _charge: charge,
         })
     }
 
@@ -85,23 +80,21 @@ impl rdma::Srq<Device> for Srq {
         &self,
         max_wr: Option<u32>,
         limit: Option<u32>,
-        user: Option<UserData<'_, Device>>,
+        user: Option<UserData<'_, D>>,
     ) -> Result {
-        self.device.check_call(Op::ModifySrq)?;
+        self.engine.rules.check_call(Op::ModifySrq)?;
         let mut current = self.offer.lock();
         let old = self.queue.shape();
-        let new = max_wr.map_or(Ok(old), |entries| shape(&self.device, entries, old.sges))?;
+        let new = max_wr.map_or(Ok(old), |entries| shape(&self.engine, entries, old.sges))?;
         let armed = limit.unwrap_or_else(|| self.queue.limit());
-        self.device
-            .check_limit("the SRQ's max_wr", new.capacity, armed)?;
+        self.engine
+            .limits
+            .check("the SRQ's max_wr", new.capacity, armed)?;
 
         if let Some(entries) = max_wr {
             let user = user.ok_or(EOPNOTSUPP)?;
             let (ring, offer) = user.context().new_ring(new)?;
-            // The command has no response. Its request says where to put one.
-            let address = UserPtr::from_addr(user.request().read::<u64>()? as usize);
-            let mut response = UserSlice::new(address, size_of::<MapInfo>()).writer();
-            response.write_slice(offer.info().as_bytes())?;
+            Response::ResizeSrq(offer.info()).send(&user)?;
             self.queue.replace_ring(ring, entries)?;
             *current = Some(offer);
         }
@@ -112,7 +105,11 @@ impl rdma::Srq<Device> for Srq {
     }
 
     fn post_recv(&self, list: &mut RecvList<'_>) -> Result {
-        self.device.counters.port.add(Counter::RecvDoorbells, 1);
+        self.engine
+            .port
+            .counters
+            .port
+            .add(Counter::RecvDoorbells, 1);
         self.queue.post(list)
     }
 }

@@ -3,22 +3,22 @@
 //! The calculation of queue depth.
 
 use crate::for_seeds;
-use roxe_proto::{abi, depth::*};
+use roxe_simulator::{depth::*, wqe};
 
 /// Each kind, the header of its slot, and its limits on entries, SGEs and inline bytes.
 const KINDS: [(Kind, u32, [u32; 3]); 4] = [
     (
         Kind::Send,
-        abi::SEND_HEADER,
+        wqe::SEND_HEADER,
         [MAX_REQUESTS, MAX_SGES, MAX_INLINE],
     ),
-    (Kind::Receive, abi::RECV_HEADER, [MAX_REQUESTS, MAX_SGES, 0]),
+    (Kind::Receive, wqe::RECV_HEADER, [MAX_REQUESTS, MAX_SGES, 0]),
     (
         Kind::SharedReceive,
-        abi::RECV_HEADER,
+        wqe::RECV_HEADER,
         [MAX_REQUESTS, MAX_SGES, 0],
     ),
-    (Kind::Completion, abi::CQE_LEN, [MAX_COMPLETIONS, 0, 0]),
+    (Kind::Completion, wqe::CQE_LEN, [MAX_COMPLETIONS, 0, 0]),
 ];
 
 #[test]
@@ -28,7 +28,7 @@ fn ring_is_the_smallest_that_holds_what_was_asked() {
         let asked = limits.map(|limit| rng.between(0, limit) >> rng.pick(&[0, 0, 3, 12]));
         let [entries, sges, inline] = asked;
         let shape = Shape::new(kind, entries, sges, inline).unwrap();
-        let slot = |sges: u32, inline| header + (sges * abi::SGE_LEN).max(inline);
+        let slot = |sges: u32, inline| header + (sges * wqe::SGE_LEN).max(inline);
         assert_eq!(
             shape.slots(),
             (entries as usize + 1).next_power_of_two().max(2)

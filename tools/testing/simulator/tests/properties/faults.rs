@@ -4,8 +4,8 @@
 
 use crate::for_seeds;
 use roxe_proto::faults::{
-    decide, parse, Action, Entry, Line, Message, Occasion, Op, Ordinals, Problem, Subject,
-    MAX_LINE, MAX_RULES,
+    decide, parse, Action, Entry, Interest, Line, Message, Occasion, Op, Ordinals, Problem,
+    Subject, MAX_LINE, MAX_RULES,
 };
 use roxe_simulator::prelude::*;
 
@@ -260,5 +260,36 @@ fn what_rules_select() {
     ] {
         let action = decide(&mut entries(text), &qp(number), occasion, None);
         assert_eq!(action.is_some(), expected, "{text} on {occasion:?}");
+    }
+}
+
+#[test]
+fn a_rule_needs_only_the_qps_that_it_can_hit() {
+    use {Interest::*, Service::*};
+
+    let subject = Subject {
+        qp: Some(Qpn::new(17)),
+        ..Default::default()
+    };
+    for (text, service, live, spent) in [
+        ("drop", Rc, Packets, None),
+        ("op=write drop", Uc, Packets, Route),
+        ("op=read_response drop", Rc, Packets, None),
+        ("op=read_response drop", Ud, None, None),
+        ("qp=999999 drop", Ud, None, None),
+        ("op=send rnr", Rc, Requests, None),
+        ("errno=EIO", Rc, None, None),
+    ] {
+        let Some(Ok(Line::Rule(rule))) = parse(text.as_bytes(), 0).next() else {
+            panic!("{text} is no rule");
+        };
+        let interest = |hits| {
+            Entry {
+                hits,
+                ..rule.into()
+            }
+            .interest(&subject, service)
+        };
+        assert_eq!([0, 1].map(interest), [live, spent], "{text} on {service:?}");
     }
 }

@@ -58,7 +58,7 @@ fn grant_admits_exactly_the_ranges_inside_it() {
         let mut near_zero = || u64::from(rng.between(0, 12)).wrapping_sub(4);
         let [base, size, addr, len] = [(); 4].map(|()| near_zero());
         let grant = Grant {
-            key: KEY,
+            key: KEY.into(),
             base,
             len: size,
             access: Access::REMOTE_READ,
@@ -67,10 +67,13 @@ fn grant_admits_exactly_the_ranges_inside_it() {
         let inside = addr >= base && end(addr, len) <= end(base, size);
         let admit = |key, need| grant.admit(key, addr, len, need);
         assert_eq!(
-            admit(KEY, Access::REMOTE_READ).ok(),
+            admit(KEY.into(), Access::REMOTE_READ).ok(),
             inside.then(|| addr - base)
         );
-        assert_eq!(admit(BAD_KEY, Access::REMOTE_READ), Err(Reason::UnknownKey));
-        assert_eq!(admit(KEY, Access::REMOTE), Err(Reason::NoRights));
+        assert_eq!(
+            admit(BAD_KEY.into(), Access::REMOTE_READ),
+            Err(Reason::UnknownKey)
+        );
+        assert_eq!(admit(KEY.into(), Access::REMOTE), Err(Reason::NoRights));
     });
 }

@@ -151,7 +151,7 @@ fn acknowledgement_with_a_payload_is_malformed() {
 fn extension_headers_lie_as_the_specification_has_them() {
     let span = Span {
         addr: 0x0102_0304_0506_0708,
-        key: Key(0x1112_1314),
+        key: Rkey(0x1112_1314),
         len: 8,
     };
     let (address, msn) = ("0102030405060708 11121314", Msn::new(0x21_2223));

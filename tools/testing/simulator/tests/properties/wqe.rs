@@ -3,12 +3,12 @@
 //! The decoding and validation of WQEs.
 
 use crate::for_seeds;
-use roxe_proto::{
-    abi::{self, Buffer, SendSlot},
+use roxe_proto::request::{Opcode, Sender};
+use roxe_simulator::{
     depth::{Kind, Shape},
-    request::{Opcode, Sender},
+    prelude::*,
+    wqe::{self, Buffer, SendSlot},
 };
-use roxe_simulator::prelude::*;
 
 /// Returns a slot of random bytes with the given opcode.
 pub fn any_slot(rng: &mut Rng, opcode: Opcode) -> SendSlot {
@@ -66,7 +66,7 @@ fn operands_come_from_their_fields() {
         let wr = &slot.request;
         let span = |key_at| Span {
             addr: long(wr, 24),
-            key: Key(word(wr, key_at)),
+            key: Rkey(word(wr, key_at)),
             len: 8,
         };
         let (target, immediate) = (span(32), wr[20..24].try_into().ok());
@@ -80,8 +80,8 @@ fn operands_come_from_their_fields() {
                 Atomic::CompareSwap { compare, swap },
             )),
             6 => Work::Message(Body::Atomic(span(48), Atomic::FetchAdd(compare))),
-            7 => Work::Local(KeyChange::Invalidate(Key(word(wr, 20)))),
-            9 => Work::Message(Body::Send(Notice::Invalidate(Key(word(wr, 20))))),
+            7 => Work::Local(KeyChange::Invalidate(Rkey(word(wr, 20)))),
+            9 => Work::Message(Body::Send(Notice::Invalidate(Rkey(word(wr, 20))))),
             _ => Work::Message(Body::Atomic(
                 target,
                 Atomic::Write(long(&slot.dma, 24).to_ne_bytes()),
@@ -157,10 +157,10 @@ fn buffer_must_fit_its_queue() {
 
 #[test]
 fn receive_slots_and_sges_decode() {
-    let bytes = Rng(1).bytes(abi::RECV_HEADER);
-    let header = abi::decode_receive(bytes.first_chunk().unwrap());
+    let bytes = Rng(1).bytes(wqe::RECV_HEADER);
+    let header = wqe::decode_receive(bytes.first_chunk().unwrap());
     assert_eq!(header, (long(&bytes, 0), word(&bytes, 28)));
-    let Span { addr, len, key } = abi::decode_sge(bytes.first_chunk().unwrap());
+    let (addr, len, key) = wqe::decode_sge(bytes.first_chunk().unwrap());
     assert_eq!(
         (addr, len, key.0),
         (long(&bytes, 0), word(&bytes, 8), word(&bytes, 12))

@@ -9,7 +9,7 @@ const INVALID: Syndrome = Syndrome::InvalidRequest;
 const ACCESS: Syndrome = Syndrome::RemoteAccess;
 const MISUSE: Event = Event::Access(None);
 const DENIED: Event = Event::Access(Some(Denial {
-    key: BAD_KEY,
+    key: Key(BAD_KEY.0),
     reason: Reason::UnknownKey,
 }));
 
@@ -38,12 +38,12 @@ fn refused(mut qp: Qp, packets: &[Run], nak: Syndrome, event: Event) -> Qp {
     qp
 }
 
-/// Sends a request and a SEND after it on every path. Asserts how each side's queues end.
+/// Sends a request and a SEND after it on every setup. Asserts how each side's queues end.
 #[track_caller]
 fn fails(prepare: impl Fn(&mut Pair), status: Status, receives: &[Status]) -> Pair {
-    let [.., pair] = [Path::Direct, Path::Packets, Path::Link].map(|path| {
+    let [.., pair] = [Setup::Direct, Setup::Packets, Setup::Link].map(|setup| {
         let mut pair = pair(RC);
-        pair.path = path;
+        pair.setup = setup;
         prepare(&mut pair);
         pair.a.send(SEND, 1);
         pair.run_until_idle();

@@ -177,7 +177,7 @@ fn invalidate_waits_for_earlier_requests() {
 fn registration_acts_at_once_and_completes_in_order() {
     let mut qp = Qp::new(RC);
     qp.send(SEND, 1);
-    qp.change(Memory::registration(Key::new(9, 1)));
+    qp.change(Memory::registration(Rkey(0x901)));
     qp.send(SEND, 1);
     assert_eq!(psns(&qp.output()), [0, 1]);
     assert_eq!(qp.wait(TIMEOUT), [0, 1]);

@@ -44,6 +44,25 @@ fn sends_complete_once_transmitted() {
 }
 
 #[test]
+fn a_stalled_receiver_delays_only_its_receives() {
+    for setup in [Setup::Direct, Setup::Link] {
+        for (attributes, body, len) in [(UC, SEND, 700), (UD, datagram(RC.qkey), 200)] {
+            let mut pair = pair(attributes);
+            (pair.setup, pair.b.host.stalled_until) = (setup, Time(1_000_000));
+            for _ in 0..2 {
+                pair.b.post_recv(700);
+                pair.a.send(body, len);
+            }
+            pair.run_until(Time(900_000));
+            assert_eq!(pair.a.statuses(), [OK, OK]);
+            assert_eq!(pair.b.receive_statuses(), []);
+            pair.run_until_idle();
+            assert_eq!(pair.b.receive_statuses(), [OK, OK]);
+        }
+    }
+}
+
+#[test]
 fn uc_loss_costs_one_message_and_its_receive_is_reused() {
     for lost in 0..3 {
         let mut pair = pair(UC);

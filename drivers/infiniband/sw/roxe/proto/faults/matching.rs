@@ -9,17 +9,8 @@ use super::{
     CERTAIN, //
 };
 use crate::{
-    error::Status,
-    number::Qpn,
-    request::{
-        KeyChange,
-        Work, //
-    },
-    run::{
-        Body,
-        Notice,
-        Service, //
-    },
+    prelude::*,
+    request::Work, //
 };
 
 /// Whose packet, request or call it is.
@@ -232,6 +223,19 @@ impl Rule {
     }
 }
 
+/// What rules need of a QP. Each level includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Interest {
+    /// Nothing.
+    None,
+    /// To see its requests and receives.
+    Requests,
+    /// That its traffic goes as packets, within a device too.
+    Route,
+    /// To see each of those packets.
+    Packets,
+}
+
 /// A rule in force.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
@@ -259,14 +263,20 @@ impl Entry {
         self.rule.times.is_none_or(|times| self.hits < times)
     }
 
-    /// Returns whether the traffic of `subject` must go as packets for the sake of this rule.
-    ///
-    /// Only RC learns that its last packet has arrived. The others could overtake theirs on the
-    /// same-host path, so they keep off it even when the rule is spent.
-    pub fn needs_packets(&self, subject: &Subject, service: Service) -> bool {
-        self.rule.action.is_for_packets()
-            && (self.is_live() || service != Service::Rc)
-            && self.rule.selects(subject)
+    /// Returns what the rule needs of a QP.
+    pub fn interest(&self, subject: &Subject, service: Service) -> Interest {
+        let (rule, reliable) = (&self.rule, service == Service::Rc);
+        let sends_op = reliable || rule.op.is_none_or(|op| op <= Op::Write);
+        match rule.action {
+            _ if !rule.selects(subject) => Interest::None,
+            Action::Errno(_) => Interest::None,
+            action if !action.is_for_packets() && self.is_live() => Interest::Requests,
+            action if !action.is_for_packets() || !sends_op => Interest::None,
+            _ if self.is_live() => Interest::Packets,
+            // Only RC learns that its last packet has arrived. The others could overtake theirs.
+            _ if !reliable => Interest::Route,
+            _ => Interest::None,
+        }
     }
 }
 

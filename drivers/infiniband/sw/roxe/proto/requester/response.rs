@@ -9,20 +9,10 @@ use super::{
     RNR_FOREVER, //
 };
 use crate::{
-    counter::Counter,
-    error::Cause,
-    memory::Fault,
-    request::{
-        Request,
-        Work, //
-    },
-    run::{
-        Atomic,
-        Body,
-        Run,
-        Syndrome, //
-    },
-    time,
+    prelude::*,
+    request::Work,
+    run::Atomic,
+    time, //
 };
 
 /// Why a response was not taken as it is.
@@ -37,11 +27,11 @@ enum Refusal {
     Fatal(Cause),
 }
 
-impl From<Fault> for Refusal {
-    fn from(fault: Fault) -> Self {
+impl From<AccessError> for Refusal {
+    fn from(fault: AccessError) -> Self {
         match fault {
-            Fault::Denied(denial) => Self::Fatal(Cause::LocalKey(denial)),
-            Fault::Later => Self::Later,
+            AccessError::Denied(denial) => Self::Fatal(Cause::LocalKey(denial)),
+            AccessError::Later => Self::Later,
         }
     }
 }
@@ -49,7 +39,7 @@ impl From<Fault> for Refusal {
 impl Requester {
     /// Takes a run of responses, and returns how many of its packets are dealt with.
     ///
-    /// That is fewer than all only after [`Fault::Later`].
+    /// That is fewer than all only after [`AccessError::Later`].
     pub fn receive(&mut self, host: &mut impl Host, run: &Run) -> u32 {
         // A run that is not plainly the awaited one is taken packet by packet, so that it has
         // exactly the effect that it would have on the wire.

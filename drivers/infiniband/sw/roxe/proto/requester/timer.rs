@@ -7,12 +7,8 @@ use super::{
     Requester, //
 };
 use crate::{
-    counter::Counter,
-    error::Cause,
-    time::{
-        self,
-        Time, //
-    },
+    prelude::*,
+    time, //
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -16,24 +16,14 @@ use super::{
     Responder, //
 };
 use crate::{
-    counter::Counter,
-    error::Cause,
-    memory::{
-        Access,
-        Denial,
-        Fault,
-        Span, //
-    },
     number::MAX_MESSAGE,
+    prelude::*,
     run::{
         Atomic,
-        Body,
         Flush,
-        Immediate,
-        Notice,
-        Run, //
+        Immediate, //
     },
-    wire::GRH_LEN,
+    wire::GRH_LEN, //
 };
 use core::ops::DerefMut;
 
@@ -42,10 +32,10 @@ fn require(condition: bool, otherwise: Violation) -> Result<(), Violation> {
 }
 
 /// Returns the map from a failed copy to a refusal, given what a denied key means.
-fn refusal(denied: impl Fn(Denial) -> Violation) -> impl Fn(Fault) -> Refusal {
+fn refusal(denied: impl Fn(Denial) -> Violation) -> impl Fn(AccessError) -> Refusal {
     move |fault| match fault {
-        Fault::Denied(denial) => denied(denial).into(),
-        Fault::Later => Refusal::Later,
+        AccessError::Denied(denial) => denied(denial).into(),
+        AccessError::Later => Refusal::Later,
     }
 }
 
@@ -103,7 +93,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
     }
 
     /// FIRST and MIDDLE carry exactly one MTU, LAST at least a byte, and ONLY may be empty.
-    #[inline(always)]
+    #[inline]
     fn check_packet_lengths(&self, run: &Run) -> Result<(), Violation> {
         let mtu = self.config.mtu;
         let fits = match run.last {
@@ -124,7 +114,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
         require(run.len == 0, Violation::Length)
     }
 
-    #[inline(always)]
+    #[inline]
     fn send(
         &mut self,
         host: &mut impl Host,
@@ -184,7 +174,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
     }
 
     /// `rest` is the part not yet written of a message of `total` bytes.
-    #[inline(always)]
+    #[inline]
     fn write(
         &mut self,
         host: &mut impl Host,

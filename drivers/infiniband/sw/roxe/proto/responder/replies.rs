@@ -3,18 +3,7 @@
 //! The newest READs and atomics: what is still to be sent for each, and what a duplicate gets.
 
 use super::Response;
-use crate::{
-    memory::Span,
-    number::{
-        Msn,
-        Mtu,
-        Psn, //
-    },
-    run::{
-        Body,
-        Run, //
-    },
-};
+use crate::prelude::*;
 use core::{
     mem,
     ops::DerefMut, //
@@ -88,7 +77,7 @@ impl<S: DerefMut<Target = [Reply]>> Replies<S> {
         old.slots
     }
 
-    pub(super) fn backlog(&self) -> u32 {
+    pub(super) fn pending(&self) -> u32 {
         self.reach as u32
     }
 

@@ -2,15 +2,7 @@
 
 //! What can be wrong with a request, and what hardware does about each.
 
-use crate::{
-    counter::Counter,
-    error::{
-        Cause,
-        Status, //
-    },
-    memory::Denial,
-    run::Syndrome, //
-};
+use crate::prelude::*;
 
 /// An error that no receive reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,35 +3,35 @@
 //! Cursors over bytes that cannot run off the end.
 
 /// Takes fields from the front of a slice. Numbers are big-endian.
-pub(crate) struct Reader<'a>(&'a [u8]);
+pub(super) struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {
-    pub(crate) fn new(bytes: &'a [u8]) -> Self {
+    pub(super) fn new(bytes: &'a [u8]) -> Self {
         Self(bytes)
     }
 
-    pub(crate) fn remaining(&self) -> usize {
+    pub(super) fn remaining(&self) -> usize {
         self.0.len()
     }
 
     #[inline]
-    pub(crate) fn bytes<const N: usize>(&mut self) -> Option<[u8; N]> {
+    pub(super) fn bytes<const N: usize>(&mut self) -> Option<[u8; N]> {
         let (field, rest) = self.0.split_first_chunk()?;
         self.0 = rest;
         Some(*field)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn u16(&mut self) -> Option<u16> {
         self.bytes().map(u16::from_be_bytes)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn u32(&mut self) -> Option<u32> {
         self.bytes().map(u32::from_be_bytes)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn u64(&mut self) -> Option<u64> {
         self.bytes().map(u64::from_be_bytes)
     }
@@ -57,17 +57,17 @@ impl<'a> Writer<'a> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn u16(&mut self, value: u16) {
         self.bytes(value.to_be_bytes());
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn u32(&mut self, value: u32) {
         self.bytes(value.to_be_bytes());
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn u64(&mut self, value: u64) {
         self.bytes(value.to_be_bytes());
     }

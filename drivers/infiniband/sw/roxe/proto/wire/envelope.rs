@@ -28,7 +28,7 @@ const FLOW_LABEL_MASK: u32 = 0xf_ffff;
 pub type Gid = Ipv6Addr;
 
 /// Returns whether a GID stands for an IPv4 address.
-#[inline(always)]
+#[inline]
 const fn is_mapped(gid: Gid) -> bool {
     gid.to_bits() >> 32 == 0xffff
 }
@@ -57,18 +57,18 @@ impl Envelope {
     }
 
     /// Returns whether the packet is IPv4.
-    #[inline(always)]
+    #[inline]
     pub const fn is_ipv4(&self) -> bool {
         is_mapped(self.destination)
     }
 
     /// Returns whether the destination is a multicast group.
-    #[inline(always)]
+    #[inline]
     pub const fn is_multicast(&self) -> bool {
         self.destination.to_canonical().is_multicast()
     }
 
-    #[inline(always)]
+    #[inline]
     const fn ip_len(&self) -> u32 {
         if self.is_ipv4() {
             IPV4_LEN
@@ -78,13 +78,13 @@ impl Envelope {
     }
 
     /// Returns the length of both headers.
-    #[inline(always)]
+    #[inline]
     pub const fn header_len(&self) -> u32 {
         self.ip_len().saturating_add(UDP_LEN)
     }
 
     /// Parses both headers of a packet of `len` bytes.
-    #[inline(always)]
+    #[inline]
     pub(super) fn parse(reader: &mut Reader<'_>, len: u32) -> Option<Self> {
         let word = reader.u32()?;
         let mut envelope = match word >> 24 {
@@ -98,7 +98,7 @@ impl Envelope {
             .then_some(envelope)
     }
 
-    #[inline(always)]
+    #[inline]
     fn parse_ipv4(reader: &mut Reader<'_>, word: u32, len: u32) -> Option<Self> {
         let (_id, fragment) = (reader.u16()?, reader.u16()?);
         let [hop_limit, protocol, _, _] = reader.bytes()?;
@@ -114,7 +114,7 @@ impl Envelope {
             .then_some(envelope)
     }
 
-    #[inline(always)]
+    #[inline]
     fn parse_ipv6(reader: &mut Reader<'_>, word: u32, len: u32) -> Option<Self> {
         let payload_len = u32::from(reader.u16()?);
         let [protocol, hop_limit] = reader.bytes()?;
@@ -133,7 +133,7 @@ impl Envelope {
     }
 
     /// Writes both headers for a packet of `len` bytes.
-    #[inline(always)]
+    #[inline]
     pub(super) fn emit(&self, writer: &mut Writer<'_>, len: u32) {
         self.emit_ip(writer, len);
         writer.u16(self.source_port);
@@ -142,7 +142,7 @@ impl Envelope {
         writer.u16(0);
     }
 
-    #[inline(always)]
+    #[inline]
     fn emit_ip(&self, writer: &mut Writer<'_>, len: u32) {
         let class = u32::from(self.traffic_class);
         if !self.is_ipv4() {
@@ -181,7 +181,7 @@ impl Envelope {
 }
 
 /// Returns the Internet checksum of an IPv4 header.
-#[inline(always)]
+#[inline]
 fn checksum(words: &[u32; 5]) -> u16 {
     let fold = |sum: u64| (sum >> 16).wrapping_add(sum & 0xffff);
     let sum = words

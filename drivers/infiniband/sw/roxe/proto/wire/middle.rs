@@ -3,10 +3,7 @@
 //! The middle packets of a message, whose headers follow from those of the one before.
 
 use super::Packet;
-use crate::{
-    number::Psn,
-    run::Body, //
-};
+use crate::prelude::*;
 
 /// The length of a BTH, the only transport header of a middle packet.
 pub const BTH_LEN: usize = super::transport::BTH_LEN as usize;
@@ -41,7 +38,7 @@ static PSN_WEIGHTS: [u32; 24] = weights(0);
 static ID_WEIGHTS: [u32; 16] = weights(14 + 8 + BTH_LEN);
 
 /// Returns how a CRC changes as a field that holds `old` counts up by one.
-#[inline(always)]
+#[inline]
 fn step(weights: &[u32], old: u32) -> u32 {
     let flipped = (old.trailing_ones() as usize).saturating_add(1);
     let weights = weights.iter().take(flipped);
@@ -89,7 +86,7 @@ impl Middle {
     }
 
     /// Moves on to the next packet.
-    #[inline(always)]
+    #[inline]
     pub fn advance(&mut self) {
         self.crc ^= step(&PSN_WEIGHTS, self.psn.get());
         self.psn = self.psn.advance(1);
@@ -100,7 +97,7 @@ impl Middle {
     }
 
     /// Returns the BTH.
-    #[inline(always)]
+    #[inline]
     pub fn bth(&self) -> [u8; BTH_LEN] {
         let mut bth = self.bth;
         [_, bth[9], bth[10], bth[11]] = self.psn.get().to_be_bytes();

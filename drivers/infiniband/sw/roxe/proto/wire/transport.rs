@@ -16,63 +16,97 @@ use super::{
     Reject, //
 };
 use crate::{
-    memory::Span,
-    number::{
-        Key,
-        Msn,
-        Psn,
-        Qpn, //
-    },
+    prelude::*,
     run::{
         Atomic,
-        Body,
-        Flush,
-        Notice,
-        Run,
-        Service,
-        Syndrome, //
+        Flush, //
     },
 };
 
 pub(super) const BTH_LEN: u32 = 12;
 
-const SOLICITED: u8 = 0x80;
-const MIGRATED: u8 = 0x40;
-const PAD_SHIFT: u8 = 4;
-const VERSION_MASK: u8 = 0x0f;
-const ACK_REQUEST: u32 = 1 << 31;
 const DEFAULT_PKEY: u16 = 0xffff;
 const FULL_MEMBER: u16 = 0x8000;
+
+/// The base transport header, but for the fields that a receiver ignores.
+struct Bth {
+    opcode: u8,
+    solicited: bool,
+    pad: u8,
+    version: u8,
+    pkey: u16,
+    destination: Qpn,
+    ack_request: bool,
+    psn: Psn,
+}
+
+impl Bth {
+    const MIGRATED: u8 = 0x40;
+
+    fn parse(reader: &mut Reader<'_>) -> Option<Self> {
+        let ([opcode, flags], pkey) = (reader.bytes()?, reader.u16()?);
+        let (destination, sequence) = (reader.u32()?, reader.u32()?);
+        Some(Self {
+            opcode,
+            solicited: flags >> 7 != 0,
+            pad: (flags >> 4) & 3,
+            version: flags & 0xf,
+            pkey,
+            destination: Qpn::new(destination),
+            ack_request: sequence >> 31 != 0,
+            psn: Psn::new(sequence),
+        })
+    }
+
+    fn emit(&self, writer: &mut Writer<'_>) {
+        let flags = (u8::from(self.solicited) << 7) | Self::MIGRATED | (self.pad << 4);
+        writer.bytes([self.opcode, flags | self.version]);
+        writer.u16(self.pkey);
+        writer.u32(self.destination.get());
+        writer.u32((u32::from(self.ack_request) << 31) | self.psn.get());
+    }
+}
+
+/// The ACK extended transport header.
+struct Aeth(Syndrome, Msn);
+
+impl Aeth {
+    fn parse(reader: &mut Reader<'_>) -> Option<Self> {
+        let word = reader.u32()?;
+        let syndrome = Syndrome::from_byte((word >> 24) as u8);
+        Some(Self(syndrome, Msn::new(word)))
+    }
+
+    fn emit(&self, writer: &mut Writer<'_>) {
+        writer.u32((u32::from(self.0.to_byte()) << 24) | self.1.get());
+    }
+}
 
 /// Parses the transport headers. The run's length is left to the caller, who gets the pad count.
 #[inline]
 pub(super) fn parse(reader: &mut Reader<'_>) -> Result<(Service, Qpn, Run, u32), Reject> {
-    let mut bth = || Some((reader.bytes()?, reader.u16()?, reader.u32()?, reader.u32()?));
-    let ([opcode, flags], pkey, destination, sequence) = bth().ok_or(Reject::Malformed)?;
-    if flags & VERSION_MASK != 0 {
+    let bth = Bth::parse(reader).ok_or(Reject::Malformed)?;
+    if bth.version != 0 {
         return Err(Reject::Version);
     }
-    if pkey | FULL_MEMBER != DEFAULT_PKEY {
+    if bth.pkey | FULL_MEMBER != DEFAULT_PKEY {
         return Err(Reject::Pkey);
     }
-    if opcode == opcode::CNP {
+    if bth.opcode == opcode::CNP {
         return Err(Reject::Cnp);
     }
-    let (service, operation) = opcode::decode(opcode).ok_or(Reject::Transport)?;
+    let (service, operation) = opcode::decode(bth.opcode).ok_or(Reject::Transport)?;
 
-    let mut run = Run::only(Psn::new(sequence), Body::Reserved(opcode));
-    run.ack_request = sequence & ACK_REQUEST != 0;
-    run.solicited = flags & SOLICITED != 0;
+    let mut run = Run::only(bth.psn, Body::Reserved(bth.opcode));
+    (run.ack_request, run.solicited) = (bth.ack_request, bth.solicited);
     if let Some(operation) = operation {
-        run.first = operation.first;
-        run.last = operation.last;
+        (run.first, run.last) = (operation.first, operation.last);
         run.body = parse_body(reader, service, operation).ok_or(Reject::Malformed)?;
     }
-    let pad = u32::from((flags >> PAD_SHIFT) & 3);
-    Ok((service, Qpn::new(destination), run, pad))
+    Ok((service, bth.destination, run, bth.pad.into()))
 }
 
-#[inline(always)]
+#[inline]
 fn parse_body(reader: &mut Reader<'_>, service: Service, operation: Operation) -> Option<Body> {
     let Operation { kind, first, last } = operation;
     let immediate = |reader: &mut Reader<'_>| match kind {
@@ -86,7 +120,7 @@ fn parse_body(reader: &mut Reader<'_>, service: Service, operation: Operation) -
             immediate: immediate(reader)?,
         },
         Kind::Send | Kind::SendImmediate => Body::Send(immediate(reader)?.into()),
-        Kind::SendInvalidate => Body::Send(Notice::Invalidate(Key(reader.u32()?))),
+        Kind::SendInvalidate => Body::Send(Notice::Invalidate(Rkey(reader.u32()?))),
         Kind::Write | Kind::WriteImmediate => Body::Write {
             target: match first {
                 true => parse_reth(reader)?,
@@ -98,7 +132,7 @@ fn parse_body(reader: &mut Reader<'_>, service: Service, operation: Operation) -
         Kind::CompareSwap | Kind::FetchAdd => {
             let target = Span {
                 addr: reader.u64()?,
-                key: Key(reader.u32()?),
+                key: Rkey(reader.u32()?),
                 len: Atomic::LEN,
             };
             let (swap, compare) = (reader.u64()?, reader.u64()?);
@@ -119,9 +153,8 @@ fn parse_body(reader: &mut Reader<'_>, service: Service, operation: Operation) -
         }
         Kind::ReadResponse if !first && !last => Body::ReadResponse(Msn::default()),
         Kind::ReadResponse | Kind::Ack | Kind::AtomicAck => {
-            let aeth = reader.u32()?;
-            let msn = Msn::new(aeth);
-            match (kind, Syndrome::from_byte((aeth >> 24) as u8)) {
+            let Aeth(syndrome, msn) = Aeth::parse(reader)?;
+            match (kind, syndrome) {
                 (Kind::Ack, syndrome) => Body::Ack(syndrome, msn),
                 (Kind::AtomicAck, Syndrome::Ack) => Body::AtomicAck(reader.u64()?, msn),
                 (_, Syndrome::Ack) => Body::ReadResponse(msn),
@@ -132,17 +165,17 @@ fn parse_body(reader: &mut Reader<'_>, service: Service, operation: Operation) -
     })
 }
 
-#[inline(always)]
+#[inline]
 fn parse_reth(reader: &mut Reader<'_>) -> Option<Span> {
     Some(Span {
         addr: reader.u64()?,
-        key: Key(reader.u32()?),
+        key: Rkey(reader.u32()?),
         len: reader.u32()?,
     })
 }
 
 /// Returns the kind of the run's last packet, or the opcode if it is a reserved one.
-#[inline(always)]
+#[inline]
 fn kind(run: &Run) -> Result<Kind, u8> {
     Ok(match run.body {
         Body::Send(Notice::Immediate(_)) if run.last => Kind::SendImmediate,
@@ -164,7 +197,7 @@ fn kind(run: &Run) -> Result<Kind, u8> {
 }
 
 /// Returns the bytes of extension headers in all packets of the run.
-#[inline(always)]
+#[inline]
 pub(super) fn extension_len(run: &Run) -> u32 {
     let reth = if run.first { 16 } else { 0 };
     let deth = match run.body {
@@ -196,19 +229,21 @@ pub(super) fn emit(writer: &mut Writer<'_>, packet: &Packet) {
         Ok(kind) => opcode::encode(packet.service, Operation { kind, first, last }),
         Err(opcode) => opcode,
     };
-    let solicited = if run.solicited { SOLICITED } else { 0 };
-    let ack_request = if run.ack_request { ACK_REQUEST } else { 0 };
-    writer.bytes([
+    let bth = Bth {
         opcode,
-        solicited | MIGRATED | ((packet.pad() as u8) << PAD_SHIFT),
-    ]);
-    writer.u16(DEFAULT_PKEY);
-    writer.u32(packet.destination.get());
-    writer.u32(ack_request | run.psn.get());
+        solicited: run.solicited,
+        pad: packet.pad() as u8,
+        version: 0,
+        pkey: DEFAULT_PKEY,
+        destination: packet.destination,
+        ack_request: run.ack_request,
+        psn: run.psn,
+    };
+    bth.emit(writer);
     emit_body(writer, run);
 }
 
-#[inline(always)]
+#[inline]
 fn emit_body(writer: &mut Writer<'_>, run: &Run) {
     let notice = |writer: &mut Writer<'_>, notice| match notice {
         Notice::Immediate(data) if run.last => writer.bytes(data),
@@ -247,17 +282,17 @@ fn emit_body(writer: &mut Writer<'_>, run: &Run) {
             ));
             emit_reth(writer, target);
         }
-        Body::ReadResponse(msn) if run.first || run.last => emit_aeth(writer, Syndrome::Ack, msn),
-        Body::Ack(syndrome, msn) => emit_aeth(writer, syndrome, msn),
+        Body::ReadResponse(msn) if run.first || run.last => Aeth(Syndrome::Ack, msn).emit(writer),
+        Body::Ack(syndrome, msn) => Aeth(syndrome, msn).emit(writer),
         Body::AtomicAck(original, msn) => {
-            emit_aeth(writer, Syndrome::Ack, msn);
+            Aeth(Syndrome::Ack, msn).emit(writer);
             writer.u64(original);
         }
         Body::ReadResponse(_) | Body::Reserved(_) => {}
     }
 }
 
-#[inline(always)]
+#[inline]
 fn emit_reth(writer: &mut Writer<'_>, span: Span) {
     writer.u64(span.addr);
     writer.u32(span.key.0);
@@ -269,9 +304,4 @@ fn emit_atomic(writer: &mut Writer<'_>, target: Span, swap_or_add: u64, compare:
     writer.u32(target.key.0);
     writer.u64(swap_or_add);
     writer.u64(compare);
-}
-
-#[inline(always)]
-fn emit_aeth(writer: &mut Writer<'_>, syndrome: Syndrome, msn: Msn) {
-    writer.u32((u32::from(syndrome.to_byte()) << 24) | msn.get());
 }

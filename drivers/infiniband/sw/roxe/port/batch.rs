@@ -3,8 +3,8 @@
 //! Packets are written into a frame: one, or as many as can cross the IP stack together.
 
 use crate::{
-    device::Path,
-    memory::Payload, //
+    memory::Payload,
+    prelude::*, //
 };
 use roxe_kernel::{
     mem::Range,
@@ -12,8 +12,6 @@ use roxe_kernel::{
 };
 use roxe_proto::{
     faults::Op,
-    memory::Fault,
-    run::Body,
     wire::{
         batch::{
             self,
@@ -21,7 +19,6 @@ use roxe_proto::{
         },
         Invariant,
         Middle,
-        Packet,
         MAX_HEADERS, //
     },
 };
@@ -35,8 +32,8 @@ const SMALL: u16 = 2200;
 pub(super) enum Purpose {
     Single,
     Several,
-    /// One packet of this operation, which a fault rule may change or copy.
-    Tampering(Op),
+    /// One packet of this operation, which a hook may change or copy.
+    Hooked(Op),
 }
 
 /// Why a packet was not written.
@@ -64,7 +61,7 @@ pub(super) fn start_icrc(head: &[u8]) -> Option<(u32, usize)> {
 }
 
 /// Gives `write` the pieces of `len` bytes of a payload. It fails only for lack of memory.
-#[inline(always)]
+#[inline]
 fn read(
     payload: &Payload<'_>,
     from: u32,
@@ -75,7 +72,7 @@ fn read(
     let read = payload.read(from, len, &mut |piece| {
         write(piece).ok_or_else(|| {
             reason = Unwritten::NoMemory;
-            Fault::Later
+            AccessError::Later
         })
     });
     read.map_err(|_| reason)
@@ -90,7 +87,7 @@ impl Batch {
             _ => len,
         };
         let packets = match (purpose, first.run.body) {
-            (Purpose::Single | Purpose::Tampering(_), _) => 1,
+            (Purpose::Single | Purpose::Hooked(_), _) => 1,
             (_, Body::Send(_)) => left,
             // Its extension header makes it longer than the next, which therefore ends the batch.
             _ if first.run.first => left.min(2),
@@ -106,14 +103,14 @@ impl Batch {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     fn layout_with(&self, packet: &Packet) -> Option<Layout> {
         let len = u16::try_from(packet.wire_len()).ok()?;
         self.layout.with(len, packet.envelope.header_len() as u16)
     }
 
     /// Returns whether `packet`, which goes the batch's way, can join it.
-    #[inline(always)]
+    #[inline]
     pub(super) fn has_room_for(&self, packet: &Packet) -> bool {
         self.purpose == Purpose::Several && self.layout_with(packet).is_some()
     }
@@ -167,7 +164,7 @@ impl Batch {
     }
 
     /// Returns the CRC of the headers in `head`, which it gives their place in the batch.
-    #[inline(always)]
+    #[inline]
     fn write_headers(&mut self, packet: &Packet, head: &mut [u8]) -> Option<u32> {
         let (index, mut shared) = (self.layout.packets(), 0);
         if index > 0 {
@@ -179,13 +176,13 @@ impl Batch {
         Some(Range::from(head.get(covered..)?).crc32(crc))
     }
 
-    #[inline(always)]
+    #[inline]
     fn write_payload(&mut self, piece: Range<'_>, crc: &mut u32) -> Option<()> {
         let sum = |copy: &[u8]| *crc = Range::from(copy).crc32(*crc);
         self.frame.append(piece, sum)
     }
 
-    #[inline(always)]
+    #[inline]
     fn write_trailer(&mut self, packet: &Packet, mut crc: u32) -> Option<()> {
         self.write_payload([0; 3].get(..packet.pad() as usize)?.into(), &mut crc)?;
         self.frame.put((!crc).to_le_bytes())

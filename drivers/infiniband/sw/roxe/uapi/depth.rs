@@ -5,7 +5,7 @@
 //! Sizes are counted in quanta of the smallest slot that a kind of queue can have. The SGE and
 //! inline limits give a shift, which says how many quanta one slot takes.
 
-use crate::abi;
+use super::wqe;
 use core::fmt;
 
 /// The most SGEs in one request.
@@ -39,9 +39,9 @@ impl Kind {
     /// Returns the bytes of a slot before its SGEs or inline data.
     const fn header(self) -> u32 {
         match self {
-            Self::Send => abi::SEND_HEADER,
-            Self::Receive | Self::SharedReceive => abi::RECV_HEADER,
-            Self::Completion => abi::CQE_LEN,
+            Self::Send => wqe::SEND_HEADER,
+            Self::Receive | Self::SharedReceive => wqe::RECV_HEADER,
+            Self::Completion => wqe::CQE_LEN,
         }
     }
 
@@ -125,7 +125,7 @@ impl Shape {
         // The limits keep all of this far from overflow.
         let header = kind.header();
         let quantum_shift = log2_ceil(header);
-        let data = sges.saturating_mul(abi::SGE_LEN).max(inline);
+        let data = sges.saturating_mul(wqe::SGE_LEN).max(inline);
         let slot_shift = log2_ceil(header.saturating_add(data));
         let shift = slot_shift.saturating_sub(quantum_shift);
         let quanta = (entries << shift).saturating_add(RESERVED_SLOTS << shift);
@@ -135,7 +135,7 @@ impl Shape {
         Ok(Self {
             capacity: (quanta >> shift).saturating_sub(RESERVED_SLOTS),
             slot_shift,
-            sges: (room / abi::SGE_LEN).min(max_sges),
+            sges: (room / wqe::SGE_LEN).min(max_sges),
             inline: room.min(max_inline),
         })
     }

@@ -6,19 +6,9 @@
 //! only to fire sooner. If it fires early, the turn sets it again.
 
 use super::Qp;
+use crate::prelude::*;
 use kernel::{
     impl_has_hr_timer,
-    prelude::*,
-    sync::{
-        atomic::{
-            Atomic,
-            Full,
-            Relaxed, //
-        },
-        new_spinlock,
-        Arc,
-        ArcBorrow, //
-    },
     time::{
         hrtimer::{
             ArcHrTimerHandle,
@@ -32,19 +22,11 @@ use kernel::{
         Monotonic, //
     },
 };
-use roxe_kernel::{
-    sync::{
-        Bh,
-        SpinLockBh, //
-    },
-    system,
-};
-use roxe_proto::time::Time;
 
 const NEVER: u64 = u64::MAX;
 
 #[pin_data]
-pub(super) struct Alarm {
+pub(super) struct Timer {
     /// When the timer fires.
     due: Atomic<u64>,
     /// Holds the QP. Dropping it waits for the callback, which therefore must not take this lock.
@@ -52,11 +34,11 @@ pub(super) struct Alarm {
     handle: SpinLockBh<Option<ArcHrTimerHandle<Qp>>>,
 }
 
-impl Alarm {
+impl Timer {
     pub(super) fn new() -> impl PinInit<Self> {
         pin_init!(Self {
             due: Atomic::new(NEVER),
-            handle <- SpinLockBh::new(new_spinlock!(None, "Alarm::handle")),
+            handle <- SpinLockBh::new(new_spinlock!(None, "Timer::handle")),
         })
     }
 
@@ -64,16 +46,16 @@ impl Alarm {
     ///
     /// If the timer has just fired, its turn takes that lock after us and finds the deadline.
     pub(super) fn set(qp: ArcBorrow<'_, Qp>, deadline: Time, bh: &Bh) {
-        let alarm = &qp.alarm;
-        if alarm.due.load(Relaxed) <= deadline.0 {
+        let timer = &qp.timer;
+        if timer.due.load(Relaxed) <= deadline.0 {
             return;
         }
-        let mut handle = alarm.handle.lock(bh);
-        if alarm.due.load(Relaxed) <= deadline.0 {
+        let mut handle = timer.handle.lock(bh);
+        if timer.due.load(Relaxed) <= deadline.0 {
             return;
         }
         *handle = None;
-        alarm.due.store(deadline.0, Relaxed);
+        timer.due.store(deadline.0, Relaxed);
         let wait = Delta::from_nanos(deadline.since(Time(system::now())) as i64);
         *handle = Some(Arc::from(qp).start(wait));
     }
@@ -89,7 +71,7 @@ impl Alarm {
 impl_has_hr_timer! {
     impl HasHrTimer<Self> for Qp {
         mode: RelativeSoftMode<Monotonic>,
-        field: self.timer,
+        field: self.hrtimer,
     }
 }
 
@@ -97,8 +79,8 @@ impl HrTimerCallback for Qp {
     type Pointer<'a> = Arc<Self>;
 
     fn run(qp: ArcBorrow<'_, Self>, _: HrTimerCallbackContext<'_, Self>) -> HrTimerRestart {
-        qp.alarm.due.xchg(NEVER, Full);
-        qp.device.fifo.push(qp);
+        qp.timer.due.xchg(NEVER, Full);
+        qp.engine.fifo.push(qp);
         HrTimerRestart::NoRestart
     }
 }

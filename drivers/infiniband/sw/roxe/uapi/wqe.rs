@@ -5,31 +5,20 @@
 //! Userspace writes these bytes, so they mean nothing until checked. The driver copies a slot
 //! once, and decodes the copy here.
 
-use crate::{
-    depth::Shape,
-    error::Cause,
-    memory::{
-        Access,
-        Span, //
-    },
-    number::{
-        Key,
-        Qpn, //
-    },
+use super::depth::Shape;
+use roxe_proto::{
+    prelude::*,
     request::{
         Bind,
         Flags,
-        KeyChange,
         Opcode,
         Operands,
         Posted, //
     },
     run::{
         Atomic,
-        Flush,
-        Service, //
+        Flush, //
     },
-    wire::Reader,
 };
 
 /// The bytes of a send slot before its SGEs or inline data.
@@ -84,20 +73,17 @@ pub struct SendWqe {
     pub destination: Option<(u32, Qpn)>,
 }
 
-#[inline]
 fn u32_at(bytes: &[u8], offset: usize) -> u32 {
     u32::from_ne_bytes(field_at(bytes, offset))
 }
 
-#[inline]
 fn u64_at(bytes: &[u8], offset: usize) -> u64 {
     u64::from_ne_bytes(field_at(bytes, offset))
 }
 
-#[inline]
 fn field_at<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
-    let field = bytes.get(offset..).and_then(|b| Reader::new(b).bytes());
-    field.unwrap_or([0; N])
+    let field = bytes.get(offset..).and_then(<[u8]>::first_chunk);
+    field.copied().unwrap_or([0; N])
 }
 
 impl SendSlot {
@@ -105,7 +91,7 @@ impl SendSlot {
     pub const DMA_OFFSET: u32 = 184;
 
     /// Decodes the slot for a QP of `service`.
-    #[inline(always)]
+    #[inline]
     pub fn decode(&self, service: Service) -> SendWqe {
         let wr = &self.request;
         let opcode = Opcode(u32_at(wr, 12));
@@ -129,10 +115,10 @@ impl SendSlot {
 
     /// Decodes the union in the request. `REG_MR` is not among the opcodes: it would carry a
     /// kernel pointer.
-    #[inline(always)]
+    #[inline]
     fn operands(&self, opcode: Opcode) -> Operands {
         let wr = &self.request;
-        let key_at = |offset| Key(u32_at(wr, offset));
+        let key_at = |offset| Rkey(u32_at(wr, offset));
         let addr = u64_at(wr, 24);
         match opcode {
             Opcode::RDMA_WRITE | Opcode::RDMA_WRITE_WITH_IMM | Opcode::RDMA_READ => {
@@ -160,7 +146,7 @@ impl SendSlot {
             Opcode::BIND_MW => Operands::KeyChange(KeyChange::Bind(Bind {
                 addr,
                 len: u64_at(wr, 32),
-                region: key_at(40),
+                region: Lkey(u32_at(wr, 40)),
                 window: key_at(44),
                 key: key_at(48),
                 access: Access(u32_at(wr, 52)),
@@ -170,7 +156,7 @@ impl SendSlot {
     }
 
     /// The provider's `ibv_wr_set_inline_data` sets no flag: it leaves a length and no SGEs.
-    #[inline(always)]
+    #[inline]
     fn buffer(&self, opcode: Opcode, flags: Flags) -> Buffer {
         let (len, sges) = (u32_at(&self.dma, 0), u32_at(&self.dma, 12));
         if opcode.carries_data() && (flags.has(Flags::INLINE) || sges == 0) {
@@ -182,17 +168,11 @@ impl SendSlot {
 }
 
 /// Decodes the header of a receive slot into its `wr_id` and its number of SGEs.
-#[inline]
 pub fn decode_receive(header: &[u8; RECV_HEADER as usize]) -> (u64, u32) {
     (u64_at(header, 0), u32_at(header, 28))
 }
 
-/// Decodes an SGE.
-#[inline]
-pub fn decode_sge(sge: &[u8; SGE_LEN as usize]) -> Span {
-    Span {
-        addr: u64_at(sge, 0),
-        len: u32_at(sge, 8),
-        key: Key(u32_at(sge, 12)),
-    }
+/// Decodes an SGE into its address, its length and its key.
+pub fn decode_sge(sge: &[u8; SGE_LEN as usize]) -> (u64, u32, Lkey) {
+    (u64_at(sge, 0), u32_at(sge, 8), Lkey(u32_at(sge, 12)))
 }

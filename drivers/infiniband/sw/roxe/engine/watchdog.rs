@@ -5,17 +5,9 @@
 //! A receive that a user posts to a QP in ERR must be flushed, but rings no doorbell. And the QPs
 //! of a CQ that has overrun must fail, whether or not they are busy.
 
-use crate::engine::Qp;
+use super::Qp;
+use crate::prelude::*;
 use kernel::{
-    prelude::*,
-    sync::{
-        atomic::{
-            Atomic,
-            Full,
-            Relaxed, //
-        },
-        Arc, //
-    },
     time::msecs_to_jiffies,
     workqueue::{
         impl_has_delayed_work,
@@ -24,45 +16,41 @@ use kernel::{
         WorkItem, //
     },
 };
-use roxe_kernel::{
-    sync::{
-        self,
-        Table, //
-    },
-    system,
+use roxe_kernel::sync::{
+    self,
+    Table, //
 };
-use roxe_proto::number::Qpn;
 
 const FIRST_DELAY_MS: u32 = 1;
 const LAST_DELAY_MS: u32 = 1000;
 
 #[pin_data]
-pub(crate) struct Watch {
+pub(super) struct Watchdog {
     /// The watched QPs are the marked ones.
     qps: Arc<Table<Qp>>,
     delay_ms: Atomic<u32>,
     overrun: Atomic<bool>,
     #[pin]
-    work: DelayedWork<Watch>,
+    work: DelayedWork<Watchdog>,
 }
 
 impl_has_delayed_work! {
-    impl HasDelayedWork<Self> for Watch { self.work }
+    impl HasDelayedWork<Self> for Watchdog { self.work }
 }
 
-impl Watch {
+impl Watchdog {
     pub(super) fn new(qps: Arc<Table<Qp>>) -> Result<Arc<Self>> {
         let watch = pin_init!(Self {
             qps,
             delay_ms: Atomic::new(FIRST_DELAY_MS),
             overrun: Atomic::new(false),
-            work <- new_delayed_work!("Watch::work"),
+            work <- new_delayed_work!("Watchdog::work"),
         });
         Arc::pin_init(watch, GFP_KERNEL)
     }
 
     /// Starts to watch the receive queue of a QP.
-    pub(crate) fn add(self: &Arc<Self>, qp: Qpn) {
+    pub(super) fn add(self: &Arc<Self>, qp: Qpn) {
         self.qps.mark(qp.get(), true);
         // The short delay is already running if the last QP came within it. Starting it again
         // would let a stream of failing QPs put the look off for ever.
@@ -71,12 +59,12 @@ impl Watch {
         }
     }
 
-    pub(crate) fn remove(&self, qp: Qpn) {
+    pub(super) fn remove(&self, qp: Qpn) {
         self.qps.mark(qp.get(), false);
     }
 
     /// Has the QPs of overrun CQs moved to ERR.
-    pub(crate) fn report_overrun(self: &Arc<Self>) {
+    pub(super) fn report_overrun(self: &Arc<Self>) {
         if !self.overrun.xchg(true, Full) {
             sync::reschedule_delayed_work(self.clone(), 0);
         }
@@ -87,15 +75,15 @@ impl Watch {
     }
 }
 
-impl WorkItem for Watch {
+impl WorkItem for Watchdog {
     type Pointer = Arc<Self>;
 
     fn run(this: Arc<Self>) {
         let mut delay = this.delay_ms.xchg(FIRST_DELAY_MS, Full).saturating_mul(2);
         if this.overrun.xchg(false, Full) {
             for qp in this.qps.iter(false) {
-                if qp.has_overrun_cq() {
-                    Qp::fail_fatally(&qp);
+                if qp.queues.send_cq.has_overrun() || qp.queues.recv_cq.has_overrun() {
+                    qp.if_in_use(|qp| qp.fail(Some(ib::IB_EVENT_QP_FATAL)));
                 }
                 system::cond_resched();
             }
@@ -104,8 +92,8 @@ impl WorkItem for Watch {
         let mut watching = false;
         for qp in this.qps.iter(true) {
             watching = true;
-            if qp.has_receives() {
-                Qp::schedule(&qp);
+            if qp.queues.rq.len() > 0 {
+                qp.schedule();
                 delay = 0;
             }
             system::cond_resched();

@@ -2,71 +2,57 @@
 
 //! What a responder needs from its QP: the receive queue, memory and the CQ.
 
-use super::{
-    inject::ReceiveFault,
-    turn::{
-        Due,
-        Queue,
-        Visit, //
-    },
-};
 use crate::{
+    engine::turn::{
+        Due,
+        Turn, //
+    },
+    faults::{
+        Target,
+        Verdict, //
+    },
     memory::{
+        Accessor,
         Payload,
-        Place,
-        Scope, //
+        Place, //
     },
-    queue::Receive,
-    stats::log,
+    prelude::*,
+    queue::{
+        Queue,
+        Receive, //
+    },
+    stats::log, //
 };
-use roxe_kernel::rdma::{
-    verbs as ib,
-    Completion, //
-};
+use roxe_kernel::rdma::Completion;
 use roxe_proto::{
-    counter::Counter,
-    error::Cause,
-    memory::{
-        Access,
-        Denial,
-        Fault,
-        Span, //
-    },
-    number::Key,
+    faults::Interest,
     responder::{
         self,
         Event,
         Received, //
     },
-    run::{
-        Atomic,
-        Body,
-        Notice, //
-    },
-    wire::{
-        Packet,
-        GRH_LEN, //
-    },
+    run::Atomic,
+    wire::GRH_LEN, //
 };
 
 pub(super) struct Host<'a> {
-    visit: &'a Visit<'a>,
+    turn: &'a Turn<'a>,
     receive: &'a mut Receive,
     /// The run being received.
     packet: Option<&'a Packet>,
     payload: &'a Payload<'a>,
     /// What a fault rule has made of the run's receive, which the responder may ask for twice.
-    fault: Option<ReceiveFault>,
+    verdict: Option<Verdict>,
 }
 
 impl<'a> Host<'a> {
-    pub(super) fn new(visit: &'a Visit<'a>, receive: &'a mut Receive) -> Self {
+    pub(super) fn new(turn: &'a Turn<'a>, receive: &'a mut Receive) -> Self {
         Self {
-            visit,
+            turn,
             receive,
             packet: None,
             payload: &Payload::NONE,
-            fault: None,
+            verdict: None,
         }
     }
 
@@ -79,13 +65,13 @@ impl<'a> Host<'a> {
         }
     }
 
-    fn remote(&self) -> Scope<'a> {
-        self.visit.scope(self.visit.qp.domain)
+    fn remote(&self) -> Accessor<'a> {
+        self.turn.memory(self.turn.qp.domain)
     }
 
-    fn scatter(&self, offset: u32, from: (&Payload<'_>, u32), len: u32) -> Result<(), Fault> {
-        let scope = self.visit.scope(self.visit.qp.rq.domain);
-        scope.scatter((self.receive.sges(), offset), from, len)
+    fn scatter(&self, offset: u32, from: (&Payload<'_>, u32), len: u32) -> Result<(), AccessError> {
+        let memory = self.turn.memory(self.turn.qp.queues.rq.domain);
+        memory.scatter((self.receive.sges(), offset), from, len)
     }
 
     /// Adds where a datagram came from.
@@ -98,9 +84,9 @@ impl<'a> Host<'a> {
         completion.source_qp = source.get();
         completion.ipv4 = packet.envelope.is_ipv4();
         // Connection management finds the GID to answer from by its VLAN.
-        let qp = self.visit.qp;
+        let qp = self.turn.qp;
         if !qp.is_user() {
-            let own = qp.device.gids.find(packet.envelope.destination, None);
+            let own = qp.engine.port.gids.find(packet.envelope.destination, None);
             completion.vlan = own.and_then(|own| own.vlan);
         }
     }
@@ -108,29 +94,29 @@ impl<'a> Host<'a> {
 
 impl responder::Host for Host<'_> {
     fn take_receive(&mut self) -> Option<Result<u64, Cause>> {
-        if self.visit.qp.device.faults.are_armed() && self.fault.is_none() {
-            self.fault = self
-                .packet
-                .and_then(|p| self.visit.hit_receive(&p.run.body));
+        let (turn, rq) = (self.turn, &self.turn.qp.queues.rq);
+        if turn.is_selected(Interest::Requests) && self.verdict.is_none() && rq.len() > 0 {
+            let ask = |packet: &Packet| turn.qp.hooks.receive(turn, &packet.run.body);
+            self.verdict = self.packet.and_then(ask);
         }
-        if self.fault == Some(ReceiveFault::Missing) {
-            return None;
+        let failure = match self.verdict {
+            None | Some(Verdict::Proceed) => None,
+            Some(Verdict::Rnr) => return None,
+            Some(Verdict::Stop) => Some(Cause::Flushed),
+            Some(Verdict::Fail(cause, _)) => Some(cause),
+        };
+        if rq.take(self.receive)? {
+            turn.owe(Due::Event(ib::IB_EVENT_SRQ_LIMIT_REACHED));
         }
-        if self.visit.qp.rq.take(self.receive)? {
-            self.visit.owe(Due::LimitReached);
-        }
-        self.visit.tally.add(Counter::RecvWrs, 1);
-        match self.fault {
-            Some(ReceiveFault::Fails(cause)) => Some(Err(cause)),
-            _ => Some(self.receive.capacity()),
-        }
+        turn.stats.add(Counter::RecvWrs, 1);
+        Some(failure.map_or_else(|| self.receive.capacity(), Err))
     }
 
-    fn place(&mut self, offset: u32, from: u32, len: u32) -> Result<(), Fault> {
+    fn place(&mut self, offset: u32, from: u32, len: u32) -> Result<(), AccessError> {
         self.scatter(offset, (self.payload, from), len)
     }
 
-    fn place_grh(&mut self) -> Result<(), Fault> {
+    fn place_grh(&mut self) -> Result<(), AccessError> {
         let grh = self.packet.map_or([0; GRH_LEN], Packet::grh);
         self.scatter(0, (&Payload::Bytes(&grh), 0), GRH_LEN as u32)
     }
@@ -145,9 +131,9 @@ impl responder::Host for Host<'_> {
             Ok(received) => received,
             Err(cause) => {
                 // Whoever sees the CQE must find the QP in its new state.
-                self.visit.fail();
+                self.turn.fail(None);
                 return self
-                    .visit
+                    .turn
                     .complete_in_error(Queue::Receive, completion, "RECV", cause);
             }
         };
@@ -161,8 +147,8 @@ impl responder::Host for Host<'_> {
             Notice::Invalidate(key) => (ib::IB_WC_WITH_INVALIDATE, key.0.to_ne_bytes()),
         };
         self.add_origin(&mut completion);
-        self.visit.tally.add(Counter::Receives, 1);
-        self.visit
+        self.turn.stats.add(Counter::Receives, 1);
+        self.turn
             .complete(Queue::Receive, completion, received.solicited);
     }
 
@@ -170,12 +156,12 @@ impl responder::Host for Host<'_> {
         self.remote().check(Place::Remote(span), need)
     }
 
-    #[inline(always)]
-    fn write(&mut self, target: Span, from: u32) -> Result<(), Fault> {
+    #[inline]
+    fn write(&mut self, target: Span, from: u32) -> Result<(), AccessError> {
         self.remote().store(target, self.payload, from)
     }
 
-    fn atomic(&mut self, target: Span, atomic: Atomic) -> Result<u64, Fault> {
+    fn atomic(&mut self, target: Span, atomic: Atomic) -> Result<u64, AccessError> {
         self.remote().atomic(target, atomic)
     }
 
@@ -183,21 +169,20 @@ impl responder::Host for Host<'_> {
         self.remote().flush(target, whole, need)
     }
 
-    fn invalidate(&mut self, key: Key) -> Result<(), Denial> {
+    fn invalidate(&mut self, key: Rkey) -> Result<(), Denial> {
         self.remote().invalidate(key, false)
     }
 
     fn raise(&mut self, event: Event) {
-        self.visit.fail();
-        log::refused_request(self.visit.qp, event);
-        self.visit.owe(match event {
-            Event::InvalidRequest => Due::InvalidRequest,
-            Event::Access(_) => Due::AccessError,
-        });
+        log::refused_request(&self.turn.stats, event);
+        self.turn.fail(Some(match event {
+            Event::InvalidRequest => ib::IB_EVENT_QP_REQ_ERR,
+            Event::Access(_) => ib::IB_EVENT_QP_ACCESS_ERR,
+        }));
     }
 
-    #[inline(always)]
+    #[inline]
     fn count(&mut self, counter: Counter, amount: u32) {
-        self.visit.tally.add(counter, amount);
+        self.turn.stats.add(counter, amount);
     }
 }

@@ -2,32 +2,22 @@
 
 //! Multicast groups: which QPs are attached, and the netdev's membership.
 
-use super::Device;
-use kernel::{
-    prelude::*,
-    rbtree::{
-        RBTree,
-        RBTreeNode, //
+use crate::{
+    limits::{
+        Limits,
+        MAX_GROUPS,
+        MAX_MEMBERS, //
     },
-    sync::new_spinlock,
+    prelude::*, //
 };
-use roxe_kernel::{
-    net::{
-        Port,
-        Rtnl, //
-    },
-    sync::{
-        Bh,
-        SpinLockBh, //
-    },
+use kernel::rbtree::{
+    RBTree,
+    RBTreeNode, //
 };
-use roxe_proto::{
-    number::Qpn,
-    wire::Gid, //
+use roxe_kernel::net::{
+    Port,
+    Rtnl, //
 };
-
-pub(super) const MAX_GROUPS: u32 = 1024;
-pub(super) const MAX_MEMBERS: u32 = 64;
 
 /// The QPs of a group. No QP has number 0, so that marks a free place.
 #[derive(Clone, Copy)]
@@ -52,12 +42,16 @@ impl Members {
 pub(crate) struct Groups {
     #[pin]
     tree: SpinLockBh<RBTree<Gid, Members>>,
+    net: Arc<Port>,
+    limits: Arc<Limits>,
 }
 
 impl Groups {
-    pub(super) fn new() -> impl PinInit<Self> {
+    pub(super) fn new(net: Arc<Port>, limits: Arc<Limits>) -> impl PinInit<Self> {
         pin_init!(Self {
             tree <- SpinLockBh::new(new_spinlock!(RBTree::new(), "Groups::tree")),
+            net,
+            limits,
         })
     }
 
@@ -70,7 +64,7 @@ impl Groups {
     }
 
     /// Attaches a QP, and joins the group if it is the first. May sleep.
-    pub(crate) fn attach(&self, device: &Device, group: Gid, qp: Qpn) -> Result {
+    pub(crate) fn attach(&self, group: Gid, qp: Qpn) -> Result {
         Rtnl::with(|rtnl| {
             let known = self.members(group, &Bh::disable());
             let mut members = known.unwrap_or(Members([Members::FREE; MAX_MEMBERS as usize]));
@@ -80,16 +74,15 @@ impl Groups {
                 return Err(EEXIST);
             }
             let count = members.iter().count().saturating_add(1) as u32;
-            device.check_limit("max_mcast_qp_attach", MAX_MEMBERS, count)?;
+            self.limits
+                .check("max_mcast_qp_attach", MAX_MEMBERS, count)?;
             members.replace(Members::FREE, qp);
             let node = RBTreeNode::new(group, members, GFP_KERNEL_ACCOUNT)?;
 
             if known.is_none() {
                 let count = self.with(|tree| tree.iter().count()).saturating_add(1) as u32;
-                device.check_limit("max_mcast_grp", MAX_GROUPS, count)?;
-                device
-                    .port
-                    .set_membership(rtnl, group.to_canonical(), true)?;
+                self.limits.check("max_mcast_grp", MAX_GROUPS, count)?;
+                self.net.set_membership(rtnl, group.to_canonical(), true)?;
             }
             self.with(|tree| tree.insert(node));
             Ok(())
@@ -97,7 +90,7 @@ impl Groups {
     }
 
     /// Detaches a QP, and leaves the group if it was the last. May sleep.
-    pub(crate) fn detach(&self, device: &Device, group: Gid, qp: Qpn) -> Result {
+    pub(crate) fn detach(&self, group: Gid, qp: Qpn) -> Result {
         Rtnl::with(|rtnl| {
             let emptied = self.with(|tree| {
                 let members = tree.get_mut(&group).ok_or(EINVAL)?;
@@ -108,25 +101,25 @@ impl Groups {
                 Ok(empty && tree.remove(&group).is_some())
             })?;
             if emptied {
-                leave(rtnl, &device.port, group);
+                self.leave(rtnl, group);
             }
             Ok(())
         })
     }
 
     /// Leaves every group on a netdev that the device is about to lose. The QPs stay attached.
-    pub(super) fn leave_all(&self, rtnl: &Rtnl, port: &Port) {
+    pub(crate) fn leave_all(&self, rtnl: &Rtnl) {
         let mut from = Some(Gid::UNSPECIFIED);
         while let Some(group) = from.and_then(|from| {
             self.with(|tree| tree.cursor_lower_bound(&from).map(|at| *at.current().0))
         }) {
-            leave(rtnl, port, group);
+            self.leave(rtnl, group);
             from = group.to_bits().checked_add(1).map(Gid::from_bits);
         }
     }
-}
 
-/// Leaving fails only if the netdev has gone or has lost the protocol, and its groups with that.
-fn leave(rtnl: &Rtnl, port: &Port, group: Gid) {
-    let _ = port.set_membership(rtnl, group.to_canonical(), false);
+    /// Leaving fails only if the netdev has gone or has lost the protocol, and its groups too.
+    fn leave(&self, rtnl: &Rtnl, group: Gid) {
+        let _ = self.net.set_membership(rtnl, group.to_canonical(), false);
+    }
 }

@@ -2,46 +2,38 @@
 
 //! What the device and its port advertise. All of it works, and all of it can be created.
 
-use super::{
-    multicast,
-    Device,
-    Resource, //
+use crate::{
+    limits::{
+        Resource,
+        MAX_FAST_PAGES,
+        MAX_GROUPS,
+        MAX_MEMBERS,
+        MAX_READS, //
+    },
+    port::Port,
+    prelude::*,
+    uapi::depth, //
 };
-use kernel::{
-    page::PAGE_SIZE,
-    prelude::*, //
-};
+use kernel::page::PAGE_SIZE;
 use roxe_kernel::{
     net::Rtnl,
     rdma::verbs::*, //
 };
-use roxe_proto::{
-    counter::Counter,
-    depth,
-    number::{
-        Mtu,
-        MAX_MESSAGE, //
-    },
-};
-
-/// The READs and atomics that a QP may have outstanding, in each direction.
-pub(crate) const MAX_READS: u32 = 128;
-/// The pages of a fast-registration region.
-pub(crate) const MAX_FAST_PAGES: u32 = 512;
+use roxe_proto::number::MAX_MESSAGE;
 
 /// The driver's version, as text and as the provider unpacks it.
-pub(super) const FIRMWARE: &CStr = c"0.1.0";
+pub(crate) const FIRMWARE: &CStr = c"0.1.0";
 const FIRMWARE_NUMBER: u64 = 1 << 16;
 
 /// No vendor's OUI. Programs know this value as that of a software device.
 const VENDOR_ID: u32 = 0xff_ffff;
 
-pub(super) fn of_device(device: &Device) -> DeviceAttributes {
+pub(crate) fn device(guid: [u8; 8]) -> DeviceAttributes {
     const ODP_UD: u32 = IB_ODP_SUPPORT_SEND | IB_ODP_SUPPORT_RECV | IB_ODP_SUPPORT_SRQ_RECV;
 
     let mut attributes = DeviceAttributes {
         fw_ver: FIRMWARE_NUMBER,
-        sys_image_guid: u64::from_ne_bytes(device.guid),
+        sys_image_guid: u64::from_ne_bytes(guid),
         vendor_id: VENDOR_ID,
         device_cap_flags: (IB_DEVICE_ATOMIC_WRITE
             | IB_DEVICE_BAD_PKEY_CNTR
@@ -77,9 +69,9 @@ pub(super) fn of_device(device: &Device) -> DeviceAttributes {
         max_srq: Resource::Srq.limit(),
         max_srq_wr: depth::MAX_REQUESTS,
         max_srq_sge: depth::MAX_SGES,
-        max_mcast_grp: multicast::MAX_GROUPS,
-        max_mcast_qp_attach: multicast::MAX_MEMBERS,
-        max_total_mcast_qp_attach: multicast::MAX_GROUPS * multicast::MAX_MEMBERS,
+        max_mcast_grp: MAX_GROUPS,
+        max_mcast_qp_attach: MAX_MEMBERS,
+        max_total_mcast_qp_attach: MAX_GROUPS * MAX_MEMBERS,
         max_pkeys: 1,
         // 4.096 us << 15, about 134 ms: a responder in software can be scheduled away.
         local_ca_ack_delay: 15,
@@ -112,24 +104,24 @@ fn width_and_speed(megabits: u32) -> (u32, u32) {
     }
 }
 
-pub(super) fn of_port(device: &Device) -> PortAttributes {
-    let (up, megabits) = Rtnl::with(|rtnl| match device.port.netdev() {
+pub(crate) fn port(port: &Port) -> PortAttributes {
+    let (up, megabits) = Rtnl::with(|rtnl| match port.net.netdev() {
         Some(netdev) => (netdev.info().up, netdev.speed(rtnl)),
         None => (false, None),
     });
     let (width, speed) = width_and_speed(megabits.unwrap_or(0));
-    let (state, physical) = match (device.is_active(), up) {
+    let (state, physical) = match (port.is_active(), up) {
         (true, _) => (IB_PORT_ACTIVE, IB_PORT_PHYS_STATE_LINK_UP),
         (false, true) => (IB_PORT_DOWN, IB_PORT_PHYS_STATE_POLLING),
         (false, false) => (IB_PORT_DOWN, IB_PORT_PHYS_STATE_DISABLED),
     };
     // These two are 16 bits wide, and stop at their maximum.
-    let count = |counter| device.counters.total(counter).min(u16::MAX.into()) as u32;
+    let count = |counter| port.counters.total(counter).min(u16::MAX.into()) as u32;
     PortAttributes {
         state,
         phys_state: physical as u8,
         max_mtu: Mtu::MAX.code(),
-        active_mtu: device.mtu().code(),
+        active_mtu: port.mtu().code(),
         active_width: width as u8,
         active_speed: speed as u16,
         port_cap_flags: IB_PORT_CM_SUP,

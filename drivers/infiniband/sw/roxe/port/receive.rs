@@ -4,39 +4,26 @@
 
 use super::{
     batch::start_icrc,
-    turn::Turn, //
+    Port, //
 };
 use crate::{
-    device::Device,
     memory::Payload,
+    prelude::*,
     stats::{
         Direction,
-        Tally, //
+        Stats, //
     },
 };
 use core::convert::Infallible;
-use roxe_kernel::{
-    net::Skb,
-    sync::Bh, //
-};
-use roxe_proto::{
-    counter::Counter,
-    number::{
-        Mtu,
-        Qpn, //
-    },
-    run::Service,
-    wire::{
-        batch,
-        Envelope,
-        Gid,
-        Middle,
-        Packet,
-        Reject,
-        BTH_LEN,
-        ICRC_LEN,
-        MAX_HEADERS, //
-    },
+use roxe_kernel::net::Skb;
+use roxe_proto::wire::{
+    batch,
+    Envelope,
+    Middle,
+    Reject,
+    BTH_LEN,
+    ICRC_LEN,
+    MAX_HEADERS, //
 };
 
 /// The first bytes of an skb: all that can be headers.
@@ -46,7 +33,7 @@ struct Head {
 }
 
 impl Head {
-    #[inline(always)]
+    #[inline]
     fn of(skb: &Skb) -> Self {
         let (mut bytes, len) = ([0; MAX_HEADERS], MAX_HEADERS.min(skb.size() as usize));
         let read = bytes.get_mut(..len).and_then(|head| skb.read(0, head));
@@ -62,7 +49,7 @@ impl Head {
 }
 
 /// Returns the address that a packet was sent to.
-pub(crate) fn destination_of(skb: &Skb) -> Option<Gid> {
+pub(super) fn destination_of(skb: &Skb) -> Option<Gid> {
     Some(Envelope::of(Head::of(skb).get(), skb.size())?.destination)
 }
 
@@ -76,7 +63,7 @@ struct Single<'a> {
 }
 
 /// Returns whether `len` bytes from `start` on end with the ICRC, given the CRC before them.
-#[inline(always)]
+#[inline]
 fn verify(skb: &Skb, start: u32, len: u32, mut crc: u32) -> Option<bool> {
     /// The CRC register after any message that is followed by its own CRC.
     const RESIDUE: u32 = 0xdebb_20e3;
@@ -99,7 +86,7 @@ struct Arrival {
 
 impl Single<'_> {
     /// Parses and verifies the packet.
-    #[inline(always)]
+    #[inline]
     fn parse(&self) -> Result<Arrival, Counter> {
         let parsed = Packet::parse(self.head, self.len);
         let verified = || {
@@ -124,16 +111,14 @@ impl Single<'_> {
 }
 
 /// The good packets of an skb. The others are counted on the way.
-pub(super) struct Arrivals<'a> {
+pub(crate) struct Arrivals<'a> {
     skb: &'a Skb,
     head: &'a Head,
-    port: Tally<'a>,
+    port: Stats<'a>,
     /// The packet at hand.
     current: Option<Arrival>,
     /// The number of the next packet of a batch, or `None` if there is no other.
     next: Option<u16>,
-    /// Whether a QP has had a turn.
-    delivered: bool,
 }
 
 impl Arrivals<'_> {
@@ -149,7 +134,7 @@ impl Arrivals<'_> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn parse(&mut self, index: u16) -> Option<Result<Arrival, Counter>> {
         let mut single = Single {
             skb: self.skb,
@@ -201,8 +186,8 @@ impl Arrivals<'_> {
     /// Gives `each` the packet at hand, and those right behind it that go to the same place.
     ///
     /// Middle packets of one `mtu` may come as runs.
-    #[inline(always)]
-    pub(super) fn take_alike(&mut self, mtu: Mtu, mut each: impl FnMut(&Packet, &Payload<'_>)) {
+    #[inline]
+    pub(crate) fn take_alike(&mut self, mtu: Mtu, mut each: impl FnMut(&Packet, &Payload<'_>)) {
         let place = |arrival: &Arrival| {
             let packet = &arrival.packet;
             let direction = packet.run.body.is_response();
@@ -223,89 +208,61 @@ impl Arrivals<'_> {
         }
     }
 
-    /// Returns the packet at hand by itself.
-    fn only_current(&self) -> Self {
-        Self {
-            next: None,
-            ..*self
-        }
+    /// Returns whether the packet at hand is for a requester.
+    pub(crate) fn is_response(&self) -> bool {
+        (self.current.as_ref()).is_some_and(|first| first.packet.run.body.is_response())
     }
 }
 
-/// Takes a packet, or a batch, from the UDP port.
-pub(crate) fn receive(device: &Device, skb: &Skb, bh: &Bh) {
-    let (head, port) = (Head::of(skb), device.port_tally(bh));
+/// See [`Port::receive`].
+pub(super) fn receive(
+    port: &Port,
+    skb: &Skb,
+    bh: &Bh,
+    mut deliver: impl FnMut(Qpn, &mut Arrivals<'_>) -> Result<(), Counter>,
+) {
+    let (head, stats) = (Head::of(skb), port.stats(bh));
     let mut arrivals = Arrivals {
         skb,
         head: &head,
-        port,
+        port: stats,
         current: None,
         next: Some(0),
-        delivered: false,
     };
     arrivals.advance();
-    while arrivals.current.is_some() {
-        if let Err(reason) = route(device, &mut arrivals, bh) {
+    while let Some(Arrival { packet, .. }) = &arrivals.current {
+        let (address, datagram) = (packet.envelope.destination, packet.service == Service::Ud);
+        let result = match packet.envelope.is_multicast() {
+            true if packet.destination != Qpn::MULTICAST || !datagram => Err(Counter::DropAddress),
+            true => match port.groups.members(address, bh) {
+                Some(members) => {
+                    stats.traffic(Direction::In, packet);
+                    for member in members.iter() {
+                        // A member that has just been destroyed is not owed a copy.
+                        let _ = deliver(
+                            member,
+                            &mut Arrivals {
+                                next: None,
+                                ..arrivals
+                            },
+                        );
+                    }
+                    arrivals.advance();
+                    Ok(())
+                }
+                None => Err(Counter::DropNoGroup),
+            },
+            // A connected QP checks the addresses against its own.
+            false if datagram && port.gids.find(address, skb.ifindex()).is_none() => {
+                Err(Counter::DropAddress)
+            }
+            false => deliver(packet.destination, &mut arrivals),
+        };
+        if let Err(reason) = result {
             arrivals.take_alike(Mtu::MAX, |packet, _| {
-                port.traffic(Direction::In, packet);
-                port.add(reason, packet.run.packets);
+                stats.traffic(Direction::In, packet);
+                stats.add(reason, packet.run.packets);
             });
         }
     }
-}
-
-/// Delivers the packet at hand, and perhaps more, unless it gives a reason to drop them.
-fn route(device: &Device, arrivals: &mut Arrivals<'_>, bh: &Bh) -> Result<(), Counter> {
-    let Some(Arrival { packet, .. }) = &arrivals.current else {
-        return Ok(());
-    };
-    let address = packet.envelope.destination;
-    if packet.envelope.is_multicast() {
-        if packet.destination != Qpn::MULTICAST || packet.service != Service::Ud {
-            return Err(Counter::DropAddress);
-        }
-        let members = device
-            .groups
-            .members(address, bh)
-            .ok_or(Counter::DropNoGroup)?;
-        arrivals.port.traffic(Direction::In, packet);
-        for member in members.iter() {
-            // A member that has just been destroyed is not owed a copy.
-            let _ = deliver(device, member, &mut arrivals.only_current(), bh);
-        }
-        arrivals.advance();
-        return Ok(());
-    }
-    // A connected QP checks the addresses against its own.
-    let ifindex = arrivals.skb.ifindex();
-    if packet.service == Service::Ud && device.gids.find(address, ifindex).is_none() {
-        return Err(Counter::DropAddress);
-    }
-    deliver(device, packet.destination, arrivals, bh)
-}
-
-fn deliver(
-    device: &Device,
-    number: Qpn,
-    arrivals: &mut Arrivals<'_>,
-    bh: &Bh,
-) -> Result<(), Counter> {
-    let qp = device
-        .qps
-        .get(number.get(), bh)
-        .ok_or(Counter::DropUnknownQp)?;
-    let more = Turn::run(qp, bh, |visit| {
-        // One skb keeps the softirq for one turn, however many QPs it asks for READ data.
-        if core::mem::replace(&mut arrivals.delivered, true) {
-            visit.turn.end();
-        }
-        match &arrivals.current {
-            Some(first) if first.packet.run.body.is_response() => visit.take_responses(arrivals),
-            _ => visit.take_requests(arrivals),
-        }
-    });
-    if more {
-        device.fifo.push(qp);
-    }
-    Ok(())
 }

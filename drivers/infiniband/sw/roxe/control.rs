@@ -1,0 +1,186 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The files in `/sys/kernel/debug/roxe/NAME/`: text in, calls down.
+
+mod faults;
+
+use self::faults::FaultsFile;
+use crate::{
+    engine::{
+        Engine,
+        Qp,
+        State, //
+    },
+    prelude::*, //
+};
+use core::{
+    marker::PhantomData,
+    ops::RangeInclusive, //
+};
+use kernel::{
+    module::ModuleMetadata,
+    seq_file::SeqFile,
+    seq_print, //
+};
+use roxe_kernel::debugfs::{
+    Dir,
+    File, //
+};
+use roxe_proto::pacing::Setting;
+
+#[derive(Clone, Copy)]
+enum Subject {
+    LoopbackPackets,
+    Qps,
+    Pacing(Setting),
+    Probability,
+}
+
+const TOP: &[(&CStr, Subject)] = &[
+    (c"loopback_packets", Subject::LoopbackPackets),
+    (c"qps", Subject::Qps),
+];
+
+const PACING: &[(&CStr, Subject)] = &[
+    (c"enabled", Subject::Pacing(Setting::Enabled)),
+    (c"threshold", Subject::Pacing(Setting::Threshold)),
+    (c"alarm", Subject::Pacing(Setting::Alarm)),
+    (
+        c"idle_probability",
+        Subject::Pacing(Setting::IdleProbability),
+    ),
+    (c"max_pause_us", Subject::Pacing(Setting::MaxPauseUs)),
+    (c"period_ms", Subject::Pacing(Setting::PeriodMs)),
+    (c"probability", Subject::Probability),
+];
+
+/// A file of module `M`.
+struct DeviceFile<M> {
+    _module: PhantomData<fn() -> M>,
+    engine: Arc<Engine>,
+    name: &'static CStr,
+    subject: Subject,
+}
+
+impl<M> DeviceFile<M> {
+    /// Hands a decimal number to `set`, or says in the log what would have made sense.
+    fn store_number(
+        &self,
+        text: &[u8],
+        set: impl FnOnce(u32) -> Result<(), RangeInclusive<u32>>,
+    ) -> Result {
+        let number = core::str::from_utf8(text)
+            .ok()
+            .and_then(|text| text.trim().parse().ok());
+        // No setting takes the largest number, so that stands for what is none.
+        set(number.unwrap_or(u32::MAX)).map_err(|range| {
+            let (name, least, most) = (self.name, range.start(), range.end());
+            let link = &self.engine.port.link;
+            link.log_ratelimited(fmt!("{name} takes a decimal number from {least} to {most}"));
+            EINVAL
+        })
+    }
+}
+
+impl<M: ModuleMetadata + 'static> File for DeviceFile<M> {
+    type Module = M;
+
+    fn show(&self, out: &SeqFile) {
+        let engine = &self.engine;
+        let number = match self.subject {
+            Subject::LoopbackPackets => engine.port.loopback_packets.load(Relaxed).into(),
+            Subject::Pacing(setting) => engine.fifo.law().get(setting),
+            Subject::Probability => engine.fifo.law().probability(),
+            Subject::Qps => {
+                return engine.qps.iter(false).for_each(|qp| {
+                    describe(&qp, out);
+                    system::cond_resched();
+                });
+            }
+        };
+        seq_print!(out, "{number}\n");
+    }
+
+    fn is_writable(&self) -> bool {
+        !matches!(self.subject, Subject::Qps | Subject::Probability)
+    }
+
+    fn store(&self, text: Result<&[u8]>) -> Result {
+        let engine = &self.engine;
+        match self.subject {
+            Subject::LoopbackPackets => self.store_number(text?, |number| match number {
+                0 | 1 => {
+                    engine.port.loopback_packets.store(number == 1, Relaxed);
+                    Ok(())
+                }
+                _ => Err(0..=1),
+            }),
+            Subject::Pacing(setting) => self.store_number(text?, |n| engine.fifo.set(setting, n)),
+            Subject::Qps | Subject::Probability => Err(EPERM),
+        }
+    }
+}
+
+/// Prints a QP's line of the file `qps`.
+fn describe(qp: &Qp, out: &SeqFile) {
+    let (state, now) = qp.query();
+    let service = match qp.service {
+        Service::Rc => "RC",
+        Service::Uc => "UC",
+        Service::Ud => "UD",
+    };
+    let state = match state {
+        State::Reset => "RESET",
+        State::Init => "INIT",
+        State::Rtr => "RTR",
+        State::Rts => "RTS",
+        State::Sqd => "SQD",
+        State::Sqe => "SQE",
+        State::Err => "ERR",
+    };
+    seq_print!(
+        out,
+        "qp={} type={service} state={state} peer={} sq_psn={} unacked_psn={} rq_psn={} \
+         sq={}/{} rq={}/{} retries={} rnr_retries={} window={} waiting={}\n",
+        qp.number.get(),
+        now.peer.get(),
+        now.attributes.sq_psn,
+        now.requester.acked.get(),
+        now.attributes.rq_psn,
+        now.sends,
+        qp.queues.sq.shape.capacity,
+        qp.queues.rq.len(),
+        qp.queues.rq.shape().capacity,
+        now.requester.retries,
+        now.requester.rnr_retries,
+        now.requester.window,
+        now.stop.name()
+    );
+}
+
+/// Creates the directories of a device. Their files hold the engine until they are dropped.
+pub(crate) fn create<M: ModuleMetadata + 'static>(
+    mut parent: Arc<Dir>,
+    engine: &Arc<Engine>,
+    name: &CStr,
+) -> Result<KVec<Arc<Dir>>> {
+    let mut dirs = KVec::new();
+    for (name, files) in [(name, TOP), (c"pacing", PACING)] {
+        let mut dir = Dir::new(name, Some(parent));
+        if dirs.is_empty() {
+            dir.add(c"faults", FaultsFile::<M>::new(engine, name)?)?;
+        }
+        for &(name, subject) in files {
+            let file = DeviceFile::<M> {
+                _module: PhantomData,
+                engine: engine.clone(),
+                name,
+                subject,
+            };
+            dir.add(name, file)?;
+        }
+        parent = Arc::new(dir, GFP_KERNEL)?;
+        dirs.push(parent.clone(), GFP_KERNEL)?;
+    }
+    Ok(dirs)
+}

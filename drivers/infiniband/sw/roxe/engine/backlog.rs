@@ -1,0 +1,105 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Packets that wait for an on-demand page, with all that arrived behind them.
+
+use super::turn::{
+    Stop,
+    Turn, //
+};
+use crate::{
+    limits::{
+        Charge,
+        Resource, //
+    },
+    memory::Payload,
+    prelude::*, //
+};
+
+/// Two of our own send windows. Beyond that, a reliable peer resends.
+const MAX_PACKETS: usize = 512;
+
+struct Waiting {
+    packet: Packet,
+    bytes: KVec<u8>,
+    _charge: Option<Charge>,
+}
+
+#[derive(Default)]
+pub(super) struct Backlog(KVec<KBox<Waiting>>);
+
+impl Backlog {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Keeps a copy of each packet of a run from number `first` on, or counts it as dropped.
+    #[inline]
+    pub(super) fn add(
+        &mut self,
+        turn: &Turn<'_>,
+        whole: &Packet,
+        first: u32,
+        payload: &Payload<'_>,
+        mtu: Mtu,
+    ) {
+        for index in first..whole.run.packets {
+            let run = whole.run.slice(index, 1, mtu);
+            let pushed = self.push(turn, Packet { run, ..*whole }, payload, mtu.span(index));
+            pushed.unwrap_or_else(|_| turn.stats.add(Counter::DropBacklog, 1));
+        }
+    }
+
+    #[cold]
+    fn push(
+        &mut self,
+        turn: &Turn<'_>,
+        packet: Packet,
+        payload: &Payload<'_>,
+        from: u32,
+    ) -> Result {
+        if self.0.len() >= MAX_PACKETS || packet.run.len > Mtu::MAX.bytes() {
+            return Err(ENOBUFS);
+        }
+        // A direct run's first packet is free, or QPs that stall for long could make all other
+        // faults within the device cost a timeout.
+        let from_wire = matches!(payload, Payload::Packet(..) | Payload::Middles(..));
+        let limits = &turn.qp.engine.limits;
+        let _charge = limits.charge(Resource::Backlog, from_wire || !self.is_empty())?;
+        let flags = GFP_NOWAIT | __GFP_NOWARN;
+        let mut bytes = KVec::zeroed(packet.run.len as usize, flags)?;
+        let mut rest = bytes.as_mut_slice();
+        let copied = payload.read(from, packet.run.len, &mut |piece| {
+            let split = core::mem::take(&mut rest).split_at_mut_checked(piece.len());
+            let (part, after) = split.ok_or(AccessError::Later)?;
+            rest = after;
+            piece.read(part).ok_or(AccessError::Later)
+        });
+        copied.map_err(|_| EFAULT)?;
+        let waiting = Waiting {
+            packet,
+            bytes,
+            _charge,
+        };
+        Ok(self.0.push(KBox::new(waiting, flags)?, flags)?)
+    }
+
+    /// Offers the packets to `take` in order, for as long as it returns that it has dealt with one.
+    #[inline]
+    pub(super) fn replay(
+        &mut self,
+        turn: &Turn<'_>,
+        mut take: impl FnMut(&Packet, &Payload<'_>) -> u32,
+    ) -> Result<(), Stop> {
+        while let Some(Waiting { packet, bytes, .. }) = self.0.first().map(|first| &**first) {
+            if turn.is_over() {
+                return Err(Stop::Worker);
+            }
+            turn.spend(1, packet.run.len);
+            if take(packet, &Payload::Bytes(bytes)) == 0 {
+                return Err(turn.later());
+            }
+            let _ = self.0.remove(0);
+        }
+        Ok(())
+    }
+}

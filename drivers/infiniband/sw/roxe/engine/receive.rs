@@ -1,0 +1,375 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The receive side of a QP.
+
+mod host;
+
+use self::host::Host;
+use super::{
+    backlog::Backlog,
+    send::SendSide,
+    turn::{
+        Due,
+        Stop,
+        Turn, //
+    },
+    Qp,
+    Queues,
+    State, //
+};
+use crate::{
+    faults::{
+        Target,
+        Verdict, //
+    },
+    memory::Payload,
+    port::{
+        Arrivals,
+        Backoff,
+        Departure,
+        Sender,
+        Transmitter, //
+    },
+    prelude::*,
+    queue::Receive,
+    stats::Direction, //
+};
+use roxe_kernel::rdma::{
+    QpAttributes,
+    QpChange, //
+};
+use roxe_proto::{
+    responder::{
+        Config,
+        Host as _,
+        Reply,
+        Responder,
+        Response, //
+    },
+    route::Route, //
+};
+
+/// What the receive lock guards.
+pub(super) struct RecvSide {
+    responder: Responder<KVec<Reply>>,
+    receive: Receive,
+    mtu: Mtu,
+    /// The way to the peer of a connected QP.
+    path: Option<Path>,
+    backoff: Backoff,
+    /// Requests that wait for a page.
+    backlog: Backlog,
+    /// Whether a request has arrived.
+    established: bool,
+    /// Whether the flush on entering ERR has finished.
+    flushed: bool,
+}
+
+fn config(service: Service, mtu: Mtu, attributes: &QpAttributes) -> Config {
+    Config {
+        service,
+        mtu,
+        access: Access(attributes.access),
+        min_rnr_timer: attributes.min_rnr_timer,
+        qkey: attributes.qkey,
+    }
+}
+
+fn new_responder(service: Service) -> Responder<KVec<Reply>> {
+    let config = config(service, Mtu::MAX, &QpAttributes::default());
+    Responder::new(config, Psn::default(), KVec::new())
+}
+
+impl RecvSide {
+    pub(super) fn new(service: Service, queues: &Queues) -> Result<Self> {
+        Ok(Self {
+            responder: new_responder(service),
+            receive: Receive::new(queues.rq.shape())?,
+            mtu: Mtu::MAX,
+            path: None,
+            backoff: Backoff::default(),
+            backlog: Backlog::default(),
+            established: false,
+            flushed: false,
+        })
+    }
+
+    /// Forgets all receives and attributes.
+    pub(super) fn reset(&mut self, qp: &Qp) {
+        if qp.queues.rq.shared.is_none() {
+            qp.queues.rq.discard();
+        }
+        self.responder = new_responder(qp.service);
+        (self.path, self.backoff, self.backlog) = Default::default();
+        (self.established, self.flushed) = (false, false);
+        qp.replies_due.store(0, Relaxed);
+    }
+
+    /// Follows a change that the send side has taken.
+    pub(super) fn modify(
+        &mut self,
+        qp: &Qp,
+        change: &QpChange,
+        replies: Option<KVec<Reply>>,
+        send: &SendSide,
+    ) {
+        let (attributes, responder);
+        ((attributes, self.mtu, self.path), responder) = (send.connection(), &mut self.responder);
+        responder.configure(config(qp.service, self.mtu, attributes));
+        if let Some(psn) = change.rq_psn {
+            responder.start(Psn::new(psn));
+        }
+        if let Some(replies) = replies {
+            responder.resize_replies(replies);
+        }
+    }
+
+    /// Returns the PSN expected next.
+    pub(super) fn expected(&self) -> Psn {
+        self.responder.expected()
+    }
+
+    /// Returns whether the peer is QP `number` of this device.
+    #[inline]
+    pub(super) fn is_connected_to(&mut self, turn: &Turn<'_>, number: Qpn) -> bool {
+        let gids = &turn.port().gids;
+        (self.path.as_mut()).is_some_and(|path| path.qp == number && gids.is_local(path))
+    }
+
+    /// Hands an admitted run of requests to the responder. Returns how many are dealt with.
+    fn execute(&mut self, turn: &Turn<'_>, packet: &Packet, payload: &Payload<'_>) -> u32 {
+        if !self.backlog.is_empty() {
+            return 0;
+        }
+        let first = !core::mem::replace(&mut self.established, true);
+        if first && turn.qp.service != Service::Ud && turn.qp.state() == State::Rtr {
+            turn.owe(Due::Event(ib::IB_EVENT_COMM_EST));
+        }
+        let mut host = Host::new(turn, &mut self.receive).receiving(packet, payload);
+        self.responder.receive(&mut host, &packet.run)
+    }
+
+    /// Takes a run by a call, from a requester with `mtu` and `route`. Returns how many of its
+    /// packets count as sent.
+    #[inline]
+    pub(super) fn take_run(
+        &mut self,
+        turn: &Turn<'_>,
+        packet: &Packet,
+        payload: &Payload<'_>,
+        mtu: Mtu,
+        route: &mut Route,
+    ) -> u32 {
+        // With another path MTU, the responder would cut the run into packets that were never sent.
+        let single;
+        let packet = if mtu == self.mtu {
+            packet
+        } else {
+            let run = packet.run.slice(0, 1, mtu);
+            single = Packet { run, ..*packet };
+            &single
+        };
+        if !turn.admits(packet, self.path.as_ref()) {
+            return packet.run.packets;
+        }
+        let taken = self.execute(turn, packet, payload);
+        // If it is the payload that has gone, the requester finds out when it checks again.
+        if taken == packet.run.packets || (self.backlog.is_empty() && turn.later() != Stop::Page) {
+            return taken;
+        }
+        let sent = route.stall(packet, taken, mtu);
+        self.backlog.add(turn, &sent, taken, payload, mtu);
+        sent.run.packets
+    }
+
+    /// Takes requests from the wire, and then answers them all. Returns whether that leaves work
+    /// for a worker.
+    pub(super) fn take_packets(&mut self, turn: &Turn<'_>, arrivals: &mut Arrivals<'_>) -> bool {
+        let (qp, mut admitted) = (turn.qp, false);
+        let idle = self.backlog.is_empty();
+        arrivals.take_alike(self.mtu, |packet, payload| {
+            // The port counts a packet for a group, once.
+            if packet.destination == qp.number {
+                turn.stats.traffic(Direction::In, packet);
+            }
+            if turn.admits(packet, self.path.as_ref()) {
+                admitted = true;
+                let taken = self.execute(turn, packet, payload);
+                self.backlog.add(turn, packet, taken, payload, self.mtu);
+            }
+        });
+        if !admitted {
+            return false;
+        }
+        qp.heard_request.store(true, Relaxed);
+        // READ data waits its turn if the QP is in line already.
+        if qp.doorbell.is_queued() {
+            turn.end();
+        }
+        let needs_replay = idle && !self.backlog.is_empty() && turn.later() == Stop::Worker;
+        self.respond(turn) == Err(Stop::Worker) || needs_replay
+    }
+
+    /// Replays, responds or flushes. Returns whether it left work that could go on.
+    pub(super) fn turn(&mut self, turn: &Turn<'_>) -> bool {
+        turn.qp.hooks.release(turn);
+        let result = match turn.qp.state() {
+            State::Reset | State::Init => return false,
+            State::Err => self.flush(turn),
+            _ => self.backlog.replay(turn, |packet, payload| {
+                let mut host = Host::new(turn, &mut self.receive).receiving(packet, payload);
+                self.responder.receive(&mut host, &packet.run)
+            }),
+        };
+        [result, self.respond(turn)].contains(&Err(Stop::Worker))
+    }
+
+    fn flush(&mut self, turn: &Turn<'_>) -> Result<(), Stop> {
+        let (qp, shared) = (turn.qp, turn.qp.queues.rq.shared.is_some());
+        self.backlog = Backlog::default();
+        let mut host = Host::new(turn, &mut self.receive);
+        self.responder.stop(&mut host);
+        while !shared && host.take_receive().is_some() {
+            host.complete(Err(Cause::Flushed));
+            turn.spend(1, 0);
+            if turn.is_over() {
+                return Err(Stop::Worker);
+            }
+        }
+        if !core::mem::replace(&mut self.flushed, true) {
+            if shared {
+                turn.owe(Due::Event(ib::IB_EVENT_QP_LAST_WQE_REACHED));
+            } else if qp.is_user() {
+                qp.engine.watchdog.add(qp.number);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the next response whose payload can be read, with that payload.
+    #[inline(always)]
+    fn next_response<'t>(
+        &mut self,
+        turn: &'t Turn<'_>,
+        route: Route,
+    ) -> Result<Option<(Response, Payload<'t>)>, Stop> {
+        // A QP that was moved to ERR shows its memory no more, even before it has been flushed.
+        if turn.qp.state() == State::Err {
+            self.responder.stop(&mut Host::new(turn, &mut self.receive));
+        }
+        while let Some(response) = self.responder.poll(turn.limit(route, self.mtu).packets) {
+            // An ACK is not held up: it is short, and may be all that the peer waits for.
+            if response.run.len > 0 && turn.is_over() {
+                return Err(Stop::Worker);
+            }
+            let payload = Payload::Remote(turn.memory(turn.qp.domain), response.source);
+            match payload.check(response.run.len) {
+                Ok(()) => return Ok(Some((response, payload))),
+                Err(AccessError::Later) => return Err(turn.later()),
+                Err(AccessError::Denied(denial)) => {
+                    let mut host = Host::new(turn, &mut self.receive);
+                    self.responder.refuse(&mut host, &response, denial);
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Gives `take` the responses that are ready, for the peer in whose turn `to` this is called.
+    ///
+    /// `take` returns how many packets it has dealt with. The error is what stops that peer.
+    #[inline]
+    pub(super) fn hand_over(
+        &mut self,
+        turn: &Turn<'_>,
+        to: &Turn<'_>,
+        mut take: impl FnMut(&Packet, &Payload<'_>) -> u32,
+    ) -> Result<(), Stop> {
+        loop {
+            let (response, payload, path) =
+                match (self.next_response(turn, Route::Direct), &self.path) {
+                    (Ok(Some((response, payload))), Some(path)) => (response, payload, path),
+                    // Once its page is in, the QP has a turn of its own, and tells the peer.
+                    (Ok(_) | Err(Stop::Page), _) => return Ok(()),
+                    (Err(stop), _) => return Err(stop),
+                };
+            let packet = turn.packet(path, response.run);
+            let taken = take(&packet, &payload);
+            turn.stats.direct(&to.stats, &packet, taken, self.mtu);
+            self.responder.sent(&response, taken);
+            turn.spend(0, packet.run.len);
+            if taken < packet.run.packets {
+                return Err(to.later());
+            }
+            // An ACK or a NAK comes after all other responses.
+            if let Body::Ack(..) = packet.run.body {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Sends the responses as packets, or tells a peer on the direct route to collect them.
+    pub(super) fn respond(&mut self, turn: &Turn<'_>) -> Result<(), Stop> {
+        let (qp, engine) = (turn.qp, &turn.qp.engine);
+        let Some(path) = &mut self.path else {
+            return Ok(());
+        };
+        let (local, path) = (engine.port.gids.is_local(path), *path);
+        let peer = local
+            .then(|| engine.qps.get(path.qp.get(), turn.bh))
+            .flatten();
+        if let Some(peer) = peer.filter(|peer| peek(&peer.collects_from) == qp.number.get()) {
+            qp.replies_due.store(0, Relaxed);
+            // It is told once. Two QPs that cannot collect must not keep waking each other.
+            if !peek(&peer.responses_wait) && self.next_response(turn, Route::Direct)?.is_some() {
+                peer.responses_wait.store(true, Relaxed);
+                engine.fifo.push(peer);
+            }
+            return Ok(());
+        }
+
+        let mut wire = Transmitter::new(turn, self.backoff);
+        let mut transmit = || {
+            while let Some((response, payload)) = self.next_response(turn, Route::Packets)? {
+                let departure = Departure {
+                    path: &path,
+                    packet: &turn.packet(&path, response.run),
+                    mtu: self.mtu,
+                    payload: &payload,
+                    followed: self.responder.pending_replies() > 1,
+                };
+                let (sent, result) = turn.transmit(&mut wire, &departure);
+                self.responder.sent(&response, sent);
+                result?;
+            }
+            Ok(())
+        };
+        let result = transmit();
+        self.backoff = wire.finish();
+        qp.replies_due
+            .store(self.responder.pending_replies(), Relaxed);
+        result
+    }
+
+    /// Plays the responder's part in what a fault rule has made of the peer's request.
+    ///
+    /// Returns the timer code of its RNR NAKs, unless it takes no requests.
+    pub(super) fn inject(&mut self, turn: &Turn<'_>, verdict: Verdict) -> Option<u8> {
+        turn.qp.state().takes_packets().then_some(())?;
+        let mut host = Host::new(turn, &mut self.receive);
+        match verdict {
+            Verdict::Rnr => {
+                turn.stats.add(Counter::OutOfBuffer, 1);
+                turn.stats.add(Counter::SentRnr, 1);
+            }
+            Verdict::Fail(_, Some(report)) => {
+                match report.receive.filter(|_| host.take_receive().is_some()) {
+                    Some(status) => host.complete(Err(Cause::Injected(status))),
+                    None => turn.fail(Some(report.event)),
+                }
+            }
+            _ => {}
+        }
+        Some(self.responder.rnr_timer())
+    }
+}

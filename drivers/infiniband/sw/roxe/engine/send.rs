@@ -1,0 +1,517 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The send side of a QP.
+//!
+//! On the direct route it drives both directions. Holding its own lock and its peer's receive lock,
+//! it hands over a run and then collects the responses, READ data included. So a READ is charged to
+//! whoever asked for it, and cannot time out while its responder waits for a worker.
+
+mod host;
+mod stream;
+
+pub(super) use self::stream::Origin;
+
+use self::{
+    host::Requests,
+    stream::Stream, //
+};
+use super::{
+    backlog::Backlog,
+    modify::Prepared,
+    receive::RecvSide,
+    turn::{
+        Due,
+        Peer,
+        Stop,
+        Turn, //
+    },
+    Qp,
+    Queues,
+    State, //
+};
+use crate::{
+    faults::Verdict,
+    port::{
+        between,
+        Arrivals,
+        Backoff,
+        Departure,
+        Sender,
+        Transmitter, //
+    },
+    prelude::*,
+    stats::Direction, //
+};
+use roxe_kernel::rdma::{
+    QpAttributes,
+    QpChange, //
+};
+use roxe_proto::{
+    faults::Interest,
+    requester::{
+        self,
+        Config,
+        Outgoing,
+        Requester,
+        Step,
+        Wait, //
+    },
+    route::{
+        Choice,
+        Destination,
+        Route, //
+    },
+};
+
+/// What the send lock guards.
+pub(super) struct SendSide {
+    requester: Requester,
+    requests: Requests,
+    attributes: QpAttributes,
+    mtu: Mtu,
+    /// The way to the peer of a connected QP.
+    path: Option<Path>,
+    route: Route,
+    backoff: Backoff,
+    stream: Stream,
+    /// Responses that wait for a page.
+    backlog: Backlog,
+    /// In SQD until the send queue has drained: whether to report that.
+    draining: Option<bool>,
+    /// Why the last turn ended.
+    stop: Stop,
+}
+
+/// What a QP is doing, for its consumer and for people to read.
+pub(crate) struct Snapshot {
+    pub(crate) attributes: QpAttributes,
+    pub(crate) requester: requester::Snapshot,
+    pub(crate) peer: Qpn,
+    /// The requests that are posted and have not completed.
+    pub(crate) sends: u32,
+    pub(crate) draining: bool,
+    pub(crate) stop: Stop,
+}
+
+fn config(service: Service, mtu: Mtu, attributes: &QpAttributes) -> Config {
+    Config {
+        service,
+        mtu,
+        timeout: attributes.timeout,
+        retry_cnt: attributes.retry_cnt,
+        rnr_retry: attributes.rnr_retry,
+        max_rd_atomic: attributes.max_rd_atomic,
+    }
+}
+
+impl SendSide {
+    pub(super) fn new(service: Service, queues: &Queues) -> Result<Self> {
+        let attributes = QpAttributes::default();
+        Ok(Self {
+            requester: Requester::new(config(service, Mtu::MAX, &attributes), 0),
+            requests: Requests::new(&queues.sq)?,
+            attributes,
+            mtu: Mtu::MAX,
+            path: None,
+            route: Route::default(),
+            backoff: Backoff::default(),
+            stream: Stream::default(),
+            backlog: Backlog::default(),
+            draining: None,
+            stop: Stop::IDLE,
+        })
+    }
+
+    /// Forgets all requests and attributes.
+    pub(super) fn reset(&mut self, qp: &Qp) {
+        (self.attributes, self.path, self.route, self.draining) = Default::default();
+        (self.backoff, self.stream, self.backlog) = Default::default();
+        (self.mtu, self.stop) = (Mtu::MAX, Stop::IDLE);
+        self.discard_requests(qp);
+        qp.stop_collecting();
+    }
+
+    fn discard_requests(&mut self, qp: &Qp) {
+        self.requests.injection = None;
+        let next = self.requests.fetched.discard(&qp.queues.sq);
+        self.requester = Requester::new(config(qp.service, self.mtu, &self.attributes), next);
+        qp.served.store(next, Relaxed);
+    }
+
+    /// Discards what a user has posted before RTS, and fails if the QP is really not there yet.
+    pub(super) fn refuse_early_sends(&mut self, qp: &Qp) -> Result {
+        if qp.state().takes_sends() {
+            return Ok(());
+        }
+        self.discard_requests(qp);
+        Err(EINVAL)
+    }
+
+    /// Takes the memory out, so that it can be freed before the last reference to the QP goes.
+    pub(super) fn take_memory(&mut self) -> impl Sized {
+        self.requests.fetched.take_memory()
+    }
+
+    /// Follows a change that is allowed, before the QP moves to state `to`.
+    pub(super) fn modify(&mut self, qp: &Qp, change: &QpChange, prepared: &Prepared, to: State) {
+        self.attributes.apply(change);
+        self.mtu = prepared.mtu.unwrap_or(self.mtu);
+        if let Some(path) = prepared.path.filter(|_| qp.service != Service::Ud) {
+            self.path = Some(between(path, qp.number, Qpn::new(self.attributes.dest_qp)));
+        }
+        self.requests.qkey = self.attributes.qkey;
+        let requester = &mut self.requester;
+        requester.configure(config(qp.service, self.mtu, &self.attributes));
+        if let Some(psn) = change.sq_psn {
+            requester.start(Psn::new(psn));
+        }
+        let from = qp.state();
+        if from != to {
+            let draining = to == State::Sqd && !requester.is_drained();
+            self.draining = (draining || change.notify_drained).then_some(change.notify_drained);
+            requester.set_draining(to == State::Sqd);
+        }
+        if (from, to) == (State::Sqe, State::Rts) {
+            requester.resume();
+        }
+    }
+
+    /// Returns what the receive side follows too.
+    pub(super) fn connection(&self) -> (&QpAttributes, Mtu, Option<Path>) {
+        (&self.attributes, self.mtu, self.path)
+    }
+
+    pub(super) fn is_draining(&self) -> bool {
+        self.draining.is_some()
+    }
+
+    /// Describes the QP, whose responder expects `rq_psn`.
+    pub(super) fn snapshot(&self, qp: &Qp, rq_psn: Psn) -> Snapshot {
+        let requester = self.requester.snapshot();
+        Snapshot {
+            attributes: QpAttributes {
+                sq_psn: requester.frontier.get(),
+                rq_psn: rq_psn.get(),
+                ..self.attributes
+            },
+            requester,
+            peer: self.path.map_or(Qpn::default(), |path| path.qp),
+            sends: qp.queues.sq.posted_since(self.requester.oldest()),
+            draining: self.is_draining(),
+            stop: self.stop,
+        }
+    }
+
+    /// Sends, resends or flushes, unless a doorbell leaves that to a worker.
+    #[inline]
+    pub(super) fn turn<'a>(
+        &mut self,
+        turn: &Turn<'a>,
+        origin: Origin,
+        peer: &mut Peer<'a>,
+    ) -> Stop {
+        if self.route == Route::Packets && origin == Origin::Doorbell && self.is_stream(turn) {
+            return Stop::Worker;
+        }
+        let stop = self.work(turn, peer);
+        self.stream.note_turn(origin, turn.steps_taken());
+        stop
+    }
+
+    /// Returns whether the program posts on without waiting, and a worker could batch that.
+    fn is_stream(&mut self, turn: &Turn<'_>) -> bool {
+        let qp = turn.qp;
+        let reaped = || {
+            self.requests.signaled && !self.requester.is_awaiting() && qp.queues.send_cq.is_empty()
+        };
+        if peek(&qp.heard_request) || reaped() {
+            qp.heard_request.store(false, Relaxed);
+            self.stream = Stream::default();
+        }
+        let batches = |path: &Path| turn.port().takes_batches(path, turn.bh) && !turn.is_hooked();
+        self.stream.is_under_way() && self.path.as_ref().is_some_and(batches)
+    }
+
+    fn work<'a>(&mut self, turn: &Turn<'a>, peer: &mut Peer<'a>) -> Stop {
+        let (qp, mut stop) = (turn.qp, Stop::IDLE);
+        if matches!(qp.state(), State::Rts | State::Sqd) {
+            let mut wire = Transmitter::new(turn, self.backoff);
+            Err(stop) = self.send(turn, peer, &mut wire);
+            self.backoff = wire.finish();
+            // The fault gets the QP its next turn. Until then, a deadline could only spin.
+            if stop != Stop::Page {
+                let deadline = self.requester.deadline(&mut self.requests.host(turn));
+                deadline.inspect(|deadline| turn.wake_at(*deadline));
+            }
+        }
+        match qp.state() {
+            State::Err | State::Sqe => stop = self.flush(turn),
+            State::Sqd if self.requester.is_drained() && self.draining.take() == Some(true) => {
+                turn.owe(Due::Event(ib::IB_EVENT_SQ_DRAINED));
+            }
+            _ => {}
+        }
+
+        // A READ on the direct route needs turns until it completes.
+        let served = match self.route {
+            Route::Packets => self.requester.unsent(),
+            Route::Direct | Route::Stalled => self.requester.oldest(),
+        };
+        qp.served.store(served, Relaxed);
+        self.stop = stop;
+        stop
+    }
+
+    fn flush(&mut self, turn: &Turn<'_>) -> Stop {
+        (self.backlog, self.draining, self.requests.injection) = Default::default();
+        turn.qp.stop_collecting();
+        while self.requester.flush(&mut self.requests.host(turn)) {
+            turn.spend(1, 0);
+            if turn.is_over() {
+                return Stop::Worker;
+            }
+        }
+        Stop::Requester(Wait::Failed)
+    }
+
+    /// Takes the responses that wait, and then sends until something stops it.
+    fn send<'a>(
+        &mut self,
+        turn: &Turn<'a>,
+        peer: &mut Peer<'a>,
+        wire: &mut Transmitter<'_, Turn<'a>>,
+    ) -> Result<core::convert::Infallible, Stop> {
+        self.backlog.replay(turn, |packet, payload| {
+            let mut host = self.requests.host_for(turn, payload);
+            self.requester.receive(&mut host, &packet.run)
+        })?;
+        let expects = self.requester.is_awaiting() || peek(&turn.qp.responses_wait);
+        if expects && self.route != Route::Packets && !turn.port().is_disabled() {
+            self.with_responder(turn, peer, |this, peer, recv| {
+                this.collect(turn, peer, recv)
+            })?
+            .transpose()?;
+        }
+        self.requester.expire(&mut self.requests.host(turn));
+
+        loop {
+            let limit = turn.limit(self.route, self.mtu);
+            match self.requester.poll(&mut self.requests.host(turn), limit) {
+                Step::Wait(Wait::Idle) if self.requests.injection.is_some() => {
+                    self.inject(turn, peer)?
+                }
+                Step::Wait(wait) => return Err(Stop::Requester(wait)),
+                _ if turn.is_over() => return Err(Stop::Worker),
+                Step::Again => turn.spend(1, 0),
+                Step::Send(outgoing) => self.send_run(turn, &outgoing, peer, wire)?,
+            }
+        }
+    }
+
+    fn send_run<'a>(
+        &mut self,
+        turn: &Turn<'a>,
+        outgoing: &Outgoing,
+        peer: &mut Peer<'a>,
+        wire: &mut Transmitter<'_, Turn<'a>>,
+    ) -> Result<(), Stop> {
+        let (qp, index, run) = (turn.qp, outgoing.index, outgoing.run);
+        let fetched = &self.requests.fetched;
+        let (connected, mut datagram) = (self.path.is_some(), None);
+        if !connected {
+            datagram = fetched.get(index).and_then(|wqe| wqe.path);
+        }
+        let Some(path) = self.path.as_mut().or(datagram.as_mut()) else {
+            return self.refuse(turn, index, Cause::BadAddressHandle);
+        };
+
+        let (mut destination, mut responder) = (turn.port().destination(path), None);
+        if destination == Destination::Local {
+            responder = peer.get(turn, path.qp)?;
+            let selected = |turn: &Turn<'_>| turn.is_selected(Interest::Route);
+            if selected(turn) || (connected && responder.is_some_and(selected)) {
+                destination = Destination::Loopback;
+            }
+        }
+        let choice = self.route.choose(destination, &self.requester);
+        match choice {
+            Choice::Direct | Choice::Packets => {}
+            Choice::Wait => return Err(Stop::Requester(Wait::Response)),
+            Choice::Again => {
+                qp.stop_collecting();
+                return Ok(());
+            }
+        }
+
+        let memory = turn.memory(qp.domain);
+        let payload = fetched.payload(index, outgoing.offset, memory);
+        // A message with a bad key anywhere sends nothing, however it is cut into runs.
+        let readable = match run.first && !run.last {
+            true => memory
+                .check_buffer(fetched.sges(index))
+                .map_err(AccessError::Denied),
+            false => Ok(()),
+        };
+        match readable.and_then(|()| payload.check(run.len)) {
+            Ok(()) => {}
+            Err(AccessError::Denied(denial)) => {
+                return self.refuse(turn, index, Cause::LocalKey(denial))
+            }
+            Err(AccessError::Later) => return Err(turn.later()),
+        }
+
+        let packet = &turn.packet(path, run);
+        if choice == Choice::Direct {
+            return self.hand_over(turn, outgoing, packet, responder);
+        }
+        let departure = Departure {
+            path,
+            packet,
+            mtu: self.mtu,
+            payload: &payload,
+            followed: !run.last || qp.queues.sq.posted_since(index) > 1,
+        };
+        let (sent, result) = turn.transmit(wire, &departure);
+        self.requester
+            .sent(&mut self.requests.host(turn), outgoing, sent);
+        result
+    }
+
+    /// Fails a request once all before it have completed. That does not stop the turn.
+    fn refuse(&mut self, turn: &Turn<'_>, index: u32, cause: Cause) -> Result<(), Stop> {
+        self.requester
+            .refuse(&mut self.requests.host(turn), index, cause);
+        Ok(())
+    }
+
+    /// Hands a run of requests to a QP of this device, and collects the responses.
+    fn hand_over(
+        &mut self,
+        turn: &Turn<'_>,
+        outgoing: &Outgoing,
+        packet: &Packet,
+        peer: Option<&Turn<'_>>,
+    ) -> Result<(), Stop> {
+        let (qp, packets) = (turn.qp, packet.run.packets);
+        turn.spend(1, packet.run.len);
+        let Some(peer) = peer else {
+            let port = turn.port().stats(turn.bh);
+            turn.stats.direct(&port, packet, packets, self.mtu);
+            port.add(Counter::DropUnknownQp, packets);
+            self.requester
+                .sent(&mut self.requests.host(turn), outgoing, packets);
+            return Ok(());
+        };
+
+        let recv = &mut *peer.qp.recv.lock(turn.bh);
+        let (fetched, memory) = (&self.requests.fetched, turn.memory(qp.domain));
+        let payload = fetched.payload(outgoing.index, outgoing.offset, memory);
+        let sent = recv.take_run(peer, packet, &payload, self.mtu, &mut self.route);
+        turn.stats.direct(&peer.stats, packet, sent, self.mtu);
+        self.requester
+            .sent(&mut self.requests.host(turn), outgoing, sent);
+        if qp.service != Service::Rc {
+            return Ok(());
+        }
+        if recv.is_connected_to(peer, qp.number) {
+            return self.collect(turn, peer, recv);
+        }
+        // The responses belong to the QP that the responder is connected to, whoever has asked.
+        if recv.respond(peer) == Err(Stop::Worker) {
+            peer.owe(Due::Turn);
+        }
+        Ok(())
+    }
+
+    /// Calls `act` with the peer's receive side, if that is of this device and connected to the QP.
+    fn with_responder<'a, R>(
+        &mut self,
+        turn: &Turn<'a>,
+        peer: &mut Peer<'a>,
+        act: impl FnOnce(&mut Self, &Turn<'a>, &mut RecvSide) -> R,
+    ) -> Result<Option<R>, Stop> {
+        let local = |path: &mut Path| turn.port().gids.is_local(path).then_some(path.qp);
+        let number = self.path.as_mut().and_then(local);
+        let peer = number.map_or(Ok(None), |number| peer.get(turn, number))?;
+        Ok(peer.and_then(|peer| {
+            let recv = &mut *peer.qp.recv.lock(turn.bh);
+            let connected = recv.is_connected_to(peer, turn.qp.number);
+            connected.then(|| act(self, peer, recv))
+        }))
+    }
+
+    /// Takes all responses that the peer has ready.
+    fn collect(
+        &mut self,
+        turn: &Turn<'_>,
+        peer: &Turn<'_>,
+        recv: &mut RecvSide,
+    ) -> Result<(), Stop> {
+        let qp = turn.qp;
+        if peek(&qp.collects_from) != peer.qp.number.get() {
+            qp.collects_from.store(peer.qp.number.get(), Relaxed);
+        }
+        recv.hand_over(peer, turn, |packet, payload| {
+            if !turn.admits(packet, self.path.as_ref()) {
+                return packet.run.packets;
+            }
+            let mut host = self.requests.host_for(turn, payload);
+            let taken = self.requester.receive(&mut host, &packet.run);
+            turn.stats.add(Counter::Responses, taken);
+            taken
+        })?;
+        if peek(&qp.responses_wait) {
+            qp.responses_wait.store(false, Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Takes responses from the wire. Returns whether that leaves work for a worker.
+    pub(super) fn take_packets(&mut self, turn: &Turn<'_>, arrivals: &mut Arrivals<'_>) -> bool {
+        let mut admitted = false;
+        arrivals.take_alike(self.mtu, |packet, payload| {
+            turn.stats.traffic(Direction::In, packet);
+            if !turn.admits(packet, self.path.as_ref()) {
+                return;
+            }
+            admitted = true;
+            turn.stats.add(Counter::Responses, packet.run.packets);
+            let host = &mut self.requests.host_for(turn, payload);
+            let taken = match self.backlog.is_empty() {
+                true => self.requester.receive(host, &packet.run),
+                false => 0,
+            };
+            self.backlog.add(turn, packet, taken, payload, self.mtu);
+        });
+        // Sending from here would let one stream keep the softirq busy, past the FIFO's order.
+        turn.end();
+        admitted
+            && (self.route != Route::Packets
+                || self.work(turn, &mut Peer::default()) == Stop::Worker)
+    }
+
+    /// Does with the oldest request as the fault rule says that has hit it.
+    #[cold]
+    fn inject<'a>(&mut self, turn: &Turn<'a>, peer: &mut Peer<'a>) -> Result<(), Stop> {
+        let Some(injection) = self.requests.injection.as_mut().filter(|_| !turn.is_over()) else {
+            return Err(Stop::Worker);
+        };
+        turn.spend(1, 0);
+        let (index, verdict) = (injection.index, turn.qp.hooks.start(turn, injection));
+        // A connected QP has one peer, so no other can be in the way.
+        let timer = self.with_responder(turn, peer, |_, peer, recv| recv.inject(peer, verdict))?;
+        match verdict {
+            Verdict::Proceed => {}
+            Verdict::Stop => return Err(Stop::IDLE),
+            Verdict::Fail(cause, _) => self.refuse(turn, index, cause)?,
+            Verdict::Rnr => {
+                let timer = timer.flatten().unwrap_or(self.attributes.min_rnr_timer);
+                self.requester
+                    .inject_rnr(&mut self.requests.host(turn), timer);
+                return Ok(());
+            }
+        }
+        self.requests.injection = None;
+        Ok(())
+    }
+}

@@ -1,0 +1,178 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a requester needs from its QP: the send queue, memory and the CQ.
+
+use crate::{
+    engine::{
+        turn::Turn,
+        State, //
+    },
+    faults::{
+        Injection,
+        Target, //
+    },
+    memory::Payload,
+    port::between,
+    prelude::*,
+    queue::{
+        Fetched,
+        Queue,
+        SendQueue, //
+    },
+};
+use roxe_kernel::rdma::Completion;
+use roxe_proto::{
+    faults::Interest,
+    request::Sender,
+    requester,
+    run::Atomic, //
+};
+
+/// The part of a QP's send side that its requester works on.
+pub(super) struct Requests {
+    pub(super) fetched: Fetched,
+    pub(super) qkey: u32,
+    /// The newest request, if a fault rule has hit it. The requester does not see it meanwhile.
+    pub(super) injection: Option<Injection>,
+    /// Whether the newest request asks for a completion.
+    pub(super) signaled: bool,
+}
+
+pub(super) struct Host<'a> {
+    turn: &'a Turn<'a>,
+    requests: &'a mut Requests,
+    /// The payload of the response being received.
+    payload: &'a Payload<'a>,
+}
+
+impl Requests {
+    pub(super) fn new(sq: &SendQueue) -> Result<Self> {
+        Ok(Self {
+            fetched: Fetched::new(sq.shape)?,
+            qkey: 0,
+            injection: None,
+            signaled: false,
+        })
+    }
+
+    pub(super) fn host<'a>(&'a mut self, turn: &'a Turn<'a>) -> Host<'a> {
+        self.host_for(turn, &Payload::NONE)
+    }
+
+    pub(super) fn host_for<'a>(
+        &'a mut self,
+        turn: &'a Turn<'a>,
+        payload: &'a Payload<'a>,
+    ) -> Host<'a> {
+        Host {
+            turn,
+            requests: self,
+            payload,
+        }
+    }
+}
+
+impl Host<'_> {
+    fn fetch(&mut self, index: u32) -> Option<Request> {
+        let (turn, qp, requests) = (self.turn, self.turn.qp, &mut *self.requests);
+        if !requests.fetched.can_fetch(&qp.queues.sq) {
+            return None;
+        }
+        let sender = Sender {
+            service: qp.service,
+            number: qp.number,
+            qkey: requests.qkey,
+            port_mtu: qp.engine.port.mtu(),
+        };
+        let wqe = requests.fetched.fetch(&qp.queues.sq, &sender, |ah, to| {
+            let (domain, path) = &*qp.engine.ahs.get(ah, turn.bh)?;
+            (*domain == qp.domain).then(|| between(*path, qp.number, to))
+        })?;
+        turn.stats.add(Counter::SendWrs, 1);
+        requests.signaled = wqe.signaled || qp.queues.signal_all;
+        if turn.is_selected(Interest::Requests) && matches!(qp.state(), State::Rts | State::Sqd) {
+            requests.injection = qp.hooks.request(turn, index, &wqe.request.work);
+        }
+        requests.injection.is_none().then_some(wqe.request)
+    }
+
+    fn scatter(
+        &self,
+        index: u32,
+        offset: u32,
+        from: (&Payload<'_>, u32),
+        len: u32,
+    ) -> Result<(), AccessError> {
+        let memory = self.turn.memory(self.turn.qp.domain);
+        memory.scatter((self.requests.fetched.sges(index), offset), from, len)
+    }
+}
+
+impl requester::Host for Host<'_> {
+    #[inline]
+    fn request(&mut self, index: u32) -> Option<Request> {
+        match self.requests.fetched.get(index) {
+            Some(_)
+                if self
+                    .requests
+                    .injection
+                    .as_ref()
+                    .is_some_and(|hit| hit.index == index) =>
+            {
+                None
+            }
+            Some(wqe) => Some(wqe.request),
+            None => self.fetch(index),
+        }
+    }
+
+    fn change_key(&mut self, change: KeyChange) -> Result<(), Denial> {
+        self.turn.memory(self.turn.qp.domain).change_key(change)
+    }
+
+    fn place(&mut self, index: u32, offset: u32, from: u32, len: u32) -> Result<(), AccessError> {
+        self.scatter(index, offset, (self.payload, from), len)
+    }
+
+    fn place_value(&mut self, index: u32, value: u64) -> Result<(), AccessError> {
+        let bytes = value.to_ne_bytes();
+        self.scatter(index, 0, (&Payload::Bytes(&bytes), 0), Atomic::LEN)
+    }
+
+    fn complete(&mut self, _index: u32, result: Result<(), Cause>) {
+        let (turn, qp) = (self.turn, self.turn.qp);
+        // The slot is freed first, or a repost that follows the CQE at once could find it taken.
+        let Some(wqe) = self.requests.fetched.complete(&qp.queues.sq) else {
+            return;
+        };
+        let (name, opcode) = wqe.opcode.describe();
+        let mut completion = Completion {
+            wr_id: wqe.wr_id,
+            opcode,
+            ..Default::default()
+        };
+        if let Err(cause) = result {
+            // Whoever sees the CQE must find the QP in its new state.
+            match (qp.service, qp.state()) {
+                (Service::Rc, _) => turn.fail(None),
+                (_, state @ (State::Rts | State::Sqd)) => qp.stop_sending(state),
+                _ => {}
+            }
+            return turn.complete_in_error(Queue::Send, completion, name, cause);
+        }
+        turn.stats.add(Counter::Sends, wqe.opcode.is_send().into());
+        if wqe.signaled || qp.queues.signal_all {
+            completion.byte_len = wqe.request.len;
+            turn.complete(Queue::Send, completion, false);
+        }
+    }
+
+    #[inline]
+    fn count(&mut self, counter: Counter, amount: u32) {
+        self.turn.stats.add(counter, amount);
+    }
+
+    fn now(&mut self) -> Time {
+        Time(system::now())
+    }
+}

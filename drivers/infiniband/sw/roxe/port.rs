@@ -1,0 +1,186 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The port: its state, its addresses, and packets to and from its netdev. It knows no QP.
+
+mod batch;
+mod gids;
+mod multicast;
+mod receive;
+mod transmit;
+
+pub(crate) use self::{
+    gids::{
+        between,
+        Gids, //
+    },
+    receive::Arrivals,
+    transmit::{
+        count_unsent,
+        Backoff,
+        Departure,
+        Sender,
+        Stall,
+        Transmitter, //
+    },
+};
+
+use self::multicast::Groups;
+use crate::{
+    limits::Limits,
+    prelude::*,
+    stats::{
+        CounterSet,
+        Counters,
+        Stats, //
+    },
+};
+use roxe_kernel::{
+    net::{
+        self,
+        Flow,
+        Frame,
+        Skb,
+        Undelivered, //
+    },
+    rdma::Link, //
+};
+use roxe_proto::route::Destination;
+
+#[pin_data]
+pub(crate) struct Port {
+    pub(crate) link: Arc<Link>,
+    pub(crate) net: Arc<net::Port>,
+    #[pin]
+    pub(crate) counters: Counters,
+    #[pin]
+    pub(crate) gids: Gids,
+    #[pin]
+    pub(crate) groups: Groups,
+    /// Whether traffic within the device goes as packets too.
+    pub(crate) loopback_packets: Atomic<bool>,
+    /// Whether the netdev is up and has a carrier. The lock keeps the port's events in order.
+    #[pin]
+    carrier: SpinLockIrq<bool>,
+    /// Whether the port is down whatever the carrier, which stops traffic within the device too.
+    disabled: Atomic<bool>,
+    /// Whether there is a carrier, and the port is not disabled.
+    active: Atomic<bool>,
+    /// The `enum ib_mtu` that fits the netdev.
+    mtu: Atomic<u32>,
+}
+
+fn flow(path: &Path) -> Flow {
+    Flow {
+        source: path.envelope.source,
+        destination: path.envelope.destination,
+        ifindex: path.ifindex,
+        traffic_class: path.envelope.traffic_class,
+    }
+}
+
+impl Port {
+    pub(crate) fn new(link: Arc<Link>, limits: Arc<Limits>) -> Result<Arc<Self>> {
+        let net = Arc::new(net::Port::default(), GFP_KERNEL)?;
+        let port = try_pin_init!(Self {
+            link,
+            counters <- Counters::new(CounterSet::new()?),
+            gids <- Gids::new(),
+            groups <- Groups::new(net.clone(), limits),
+            net,
+            loopback_packets: Atomic::new(false),
+            carrier <- new_spinlock_irq!(false, "Port::carrier"),
+            disabled: Atomic::new(false),
+            active: Atomic::new(false),
+            mtu: Atomic::new(0),
+        });
+        Arc::pin_init(port, GFP_KERNEL)
+    }
+
+    pub(crate) fn is_active(&self) -> bool {
+        peek(&self.active)
+    }
+
+    pub(crate) fn is_disabled(&self) -> bool {
+        peek(&self.disabled)
+    }
+
+    pub(crate) fn mtu(&self) -> Mtu {
+        Mtu::from_code(peek(&self.mtu)).unwrap_or(Mtu::MIN)
+    }
+
+    pub(crate) fn set_mtu(&self, code: u32) {
+        self.mtu.store(code, Relaxed);
+    }
+
+    pub(crate) fn set_carrier(&self, present: bool) {
+        self.change(|carrier| *carrier = present);
+    }
+
+    /// Takes the port down, or lets it follow its netdev again. Works in any context.
+    pub(crate) fn set_disabled(&self, disabled: bool) {
+        self.change(|_| self.disabled.store(disabled, Relaxed));
+    }
+
+    /// Makes a change that bears on the port's state, and reports what comes of it.
+    fn change(&self, change: impl FnOnce(&mut bool)) {
+        let mut carrier = self.carrier.lock();
+        change(&mut carrier);
+        let active = *carrier && !self.is_disabled();
+        if self.active.xchg(active, Relaxed) == active {
+            return;
+        }
+        if !active {
+            self.counters.port.add(Counter::LinkDowned, 1);
+        }
+        self.link.dispatch(match active {
+            true => ib::IB_EVENT_PORT_ACTIVE,
+            false => ib::IB_EVENT_PORT_ERR,
+        });
+    }
+
+    /// Returns the way to count what belongs to no QP.
+    pub(crate) fn stats<'a>(&'a self, bh: &'a Bh) -> Stats<'a> {
+        self.counters.port.stats(&self.link, Qpn::default(), bh)
+    }
+
+    /// Returns where a path leads now.
+    #[inline]
+    pub(crate) fn destination(&self, path: &mut Path) -> Destination {
+        match self.gids.is_local(path) {
+            false => Destination::Remote,
+            true if peek(&self.loopback_packets) || self.is_disabled() => Destination::Loopback,
+            true => Destination::Local,
+        }
+    }
+
+    pub(crate) fn takes_batches(&self, path: &Path, bh: &Bh) -> bool {
+        !path.envelope.is_multicast() && self.net.takes_batches(bh, &flow(path))
+    }
+
+    /// Gives a frame to the IP stack.
+    pub(crate) fn emit(&self, path: &Path, frame: Frame, bh: &Bh) -> Result<(), Undelivered> {
+        if !self.is_active() && (!path.local || self.is_disabled()) {
+            return Err(Undelivered::NoRoute);
+        }
+        self.net.transmit(bh, &flow(path), frame)
+    }
+
+    /// Returns whether a packet was sent to one of the port's addresses.
+    pub(crate) fn has_address_of(&self, skb: &Skb) -> bool {
+        receive::destination_of(skb).is_some_and(|gid| self.gids.find(gid, skb.ifindex()).is_some())
+    }
+
+    /// Takes a packet, or a batch, from the UDP port.
+    ///
+    /// `deliver` gives a QP the packet at hand, and perhaps more, or a reason to drop them.
+    pub(crate) fn receive(
+        &self,
+        skb: &Skb,
+        bh: &Bh,
+        deliver: impl FnMut(Qpn, &mut Arrivals<'_>) -> Result<(), Counter>,
+    ) {
+        if !self.is_disabled() {
+            receive::receive(self, skb, bh, deliver);
+        }
+    }
+}

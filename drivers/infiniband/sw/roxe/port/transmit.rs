@@ -1,0 +1,253 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Runs become packets.
+
+use super::{
+    batch::{
+        Batch,
+        Purpose,
+        Unwritten, //
+    },
+    Port, //
+};
+use crate::{
+    memory::Payload,
+    prelude::*,
+    stats::{
+        Direction,
+        Stats, //
+    },
+};
+use roxe_kernel::net::{
+    Frame,
+    Undelivered, //
+};
+use roxe_proto::faults::Op;
+
+/// The QP that a [`Transmitter`] works for, during one turn.
+pub(crate) trait Sender {
+    fn port(&self) -> &Port;
+
+    fn bh(&self) -> &Bh;
+
+    fn stats(&self) -> &Stats<'_>;
+
+    /// Gets the QP a turn by `deadline`.
+    fn wake_at(&self, deadline: Time);
+
+    /// Returns whether each packet must go to [`Self::hook`].
+    fn is_hooked(&self) -> bool;
+
+    /// Takes a packet that is about to leave, in place of [`Port::emit`].
+    fn hook(&self, path: &Path, op: Op, frame: Frame) -> Result<(), Undelivered>;
+}
+
+/// What keeps packets from leaving.
+pub(crate) enum Stall {
+    /// The netdev's queue is full, or memory is short. The QP gets a turn after a pause.
+    Netdev,
+    /// The payload has gone since it was checked.
+    Payload,
+}
+
+/// Waits out a full queue, so that it costs a pause and not a window of resends.
+///
+/// The waits double. After the last, packets count as lost until one gets through again.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Backoff {
+    /// The end of the wait, or 0.
+    until: Time,
+    tries: u32,
+}
+
+impl Backoff {
+    const FIRST_WAIT_NS: u64 = 50_000;
+    const TRIES: u32 = 10;
+
+    /// Starts the next wait, and returns whether there is one.
+    fn start(&mut self, now: Time) -> bool {
+        let waits = self.tries < Self::TRIES;
+        if waits {
+            self.until = now.after(Self::FIRST_WAIT_NS << self.tries);
+        }
+        self.tries = self.tries.saturating_add(1);
+        waits
+    }
+}
+
+/// A run on its way to the wire.
+pub(crate) struct Departure<'a> {
+    pub(crate) path: &'a Path,
+    pub(crate) packet: &'a Packet,
+    pub(crate) mtu: Mtu,
+    pub(crate) payload: &'a Payload<'a>,
+    /// Whether another run is likely to follow in this turn, and may share a batch with this one.
+    pub(crate) followed: bool,
+}
+
+/// Sends the runs of one side of a QP, while that holds its lock.
+pub(crate) struct Transmitter<'a, S> {
+    qp: &'a S,
+    backoff: Backoff,
+    batch: Option<Batch>,
+}
+
+impl<'a, S: Sender> Transmitter<'a, S> {
+    pub(crate) fn new(qp: &'a S, backoff: Backoff) -> Self {
+        let batch = None;
+        Self { qp, backoff, batch }
+    }
+
+    /// Sends a run as packets. Returns how many are gone, sent or lost, and what stopped the rest.
+    ///
+    /// The last of a run that is followed may wait for [`Self::finish`].
+    pub(crate) fn send(&mut self, run: &Departure<'_>) -> (u32, Result<(), Stall>) {
+        let until = self.backoff.until;
+        if until != Time(0) && Time(system::now()) < until {
+            self.qp.wake_at(until);
+            return (0, Err(Stall::Netdev));
+        }
+        self.backoff.until = Time(0);
+
+        let mut gone = 0;
+        let result = self.write_run(run, &mut gone);
+        (gone, result)
+    }
+
+    /// Sends what waits for more, and returns the state to start the next transmitter with.
+    #[inline]
+    pub(crate) fn finish(&mut self) -> Backoff {
+        if self.batch.is_some() {
+            // A stall gets the QP a turn, which is all that the runs still to come need.
+            let _ = self.dispatch(0);
+        }
+        self.backoff
+    }
+
+    fn write_run(&mut self, run: &Departure<'_>, gone: &mut u32) -> Result<(), Stall> {
+        let (whole, purpose) = (run.packet.run, self.purpose(run));
+        // Sends the batch, which holds the run's packets from `gone` up to `end`.
+        let mut dispatch = |this: &mut Self, end: u32| {
+            this.dispatch(end.saturating_sub(*gone))?;
+            *gone = end;
+            Ok(())
+        };
+        let diverges = |open: &Batch| purpose != open.purpose || !open.path.is_beside(run.path);
+        if self.batch.as_ref().is_some_and(diverges) {
+            dispatch(self, 0)?;
+        }
+
+        let (mut packet, mut next) = (*run.packet, 0);
+        while next < whole.packets {
+            let first = next;
+            packet.run = whole.slice(first, 1, run.mtu);
+            let has_room = |open: &Batch| open.has_room_for(&packet);
+            if !self.batch.as_ref().is_some_and(has_room) {
+                dispatch(self, first)?;
+                let left = whole.packets.saturating_sub(first);
+                self.batch = Batch::new(run.path, purpose, &packet, left);
+            }
+            let (written, result) = self.fill(run, &packet, first);
+            next = first.saturating_add(written);
+            if let Err(unwritten) = result {
+                dispatch(self, next)?;
+                match unwritten {
+                    Unwritten::NoPayload => return Err(Stall::Payload),
+                    Unwritten::NoMemory => self.not_sent(Undelivered::Full, 1, 1)?,
+                }
+                next = next.saturating_add(1);
+                dispatch(self, next)?;
+            }
+        }
+        if !run.followed || purpose != Purpose::Several {
+            return dispatch(self, whole.packets);
+        }
+        *gone = whole.packets;
+        Ok(())
+    }
+
+    /// Writes `packet`, which is number `first` of its run, and those like it that follow and fit.
+    ///
+    /// Returns how many are written, and what kept out the next.
+    #[inline]
+    fn fill(
+        &mut self,
+        run: &Departure<'_>,
+        packet: &Packet,
+        first: u32,
+    ) -> (u32, Result<(), Unwritten>) {
+        let (Some(open), whole) = (&mut self.batch, &run.packet.run) else {
+            return (0, Err(Unwritten::NoMemory));
+        };
+        // A last packet differs from those before it if it ends the message or asks for an ACK.
+        let plain = (whole.packets).saturating_sub((whole.last || whole.ack_request).into());
+        let (before, alike) = (open.layout.packets(), plain.saturating_sub(first));
+        let from = run.mtu.span(first);
+        let result = open.write(packet, alike.saturating_sub(1), run.payload, from);
+        let written = open.layout.packets().saturating_sub(before).into();
+        if written > 0 {
+            let part = whole.slice(first, written, run.mtu);
+            self.qp.stats().trace(Direction::Out, &part);
+        }
+        (written, result)
+    }
+
+    /// Chooses how the packets of a run are framed.
+    #[inline]
+    fn purpose(&self, run: &Departure<'_>) -> Purpose {
+        if self.qp.is_hooked() {
+            return Purpose::Hooked(Op::of(&run.packet.run.body));
+        }
+        let several = self.batch.is_some() || run.followed || run.packet.run.packets > 1;
+        match several && self.qp.port().takes_batches(run.path, self.qp.bh()) {
+            true => Purpose::Several,
+            false => Purpose::Single,
+        }
+    }
+
+    /// Sends the batch, if there is one. After an error, the caller sends its last `own` again.
+    fn dispatch(&mut self, own: u32) -> Result<(), Stall> {
+        let Some(batch) = self.batch.take().filter(|batch| batch.layout.packets() > 0) else {
+            return Ok(());
+        };
+        let (qp, path, purpose, layout) = (self.qp, batch.path, batch.purpose, batch.layout);
+        let frame = batch.finish().ok_or(Undelivered::Refused);
+        let result = frame.and_then(|frame| match purpose {
+            Purpose::Hooked(op) => qp.hook(&path, op, frame),
+            _ => qp.port().emit(&path, frame, qp.bh()),
+        });
+        let packets = layout.packets().into();
+        if let Err(reason) = result {
+            return self.not_sent(reason, packets, own);
+        }
+        self.backoff.tries = 0;
+        qp.stats()
+            .volume(Direction::Out, packets, layout.wire_len());
+        Ok(())
+    }
+
+    /// Counts `packets` as lost, but for the last `own` of them if a full queue can be waited out.
+    #[cold]
+    fn not_sent(&mut self, reason: Undelivered, packets: u32, own: u32) -> Result<(), Stall> {
+        let stats = self.qp.stats();
+        if reason != Undelivered::Full || !self.backoff.start(Time(system::now())) {
+            count_unsent(stats, reason, packets);
+            return Ok(());
+        }
+        if packets > own {
+            count_unsent(stats, reason, packets.saturating_sub(own));
+        }
+        stats.add(Counter::TxStalls, 1);
+        self.qp.wake_at(self.backoff.until);
+        Err(Stall::Netdev)
+    }
+}
+
+pub(crate) fn count_unsent(stats: &Stats<'_>, reason: Undelivered, packets: u32) {
+    let counter = match reason {
+        Undelivered::NoRoute => Counter::TxDropNoRoute,
+        Undelivered::Full | Undelivered::Refused => Counter::TxDropRefused,
+    };
+    stats.add(counter, packets);
+    stats.add(Counter::SendErr, packets);
+}
