@@ -219,7 +219,7 @@ unsafe extern "C" fn create_cq<D: Device>(
             false => bindings::roxe_bundle_udata(bundle),
         });
         let device = device::data::<D>((*raw).device);
-        WithEvents::create(raw, Target::Cq(raw), |events| {
+        WithEvents::create(raw, Target::Cq(raw, false), |events| {
             let (cq, capacity) = D::Cq::create(device, (*init).cqe, events, user)?;
             (*raw).cqe = capacity as c_int;
             Ok(cq)

@@ -39,7 +39,8 @@ const SRQ_EVENTS: [Event; 2] = [
 
 #[derive(Clone, Copy)]
 pub(super) enum Target {
-    Cq(*mut bindings::ib_cq),
+    /// A CQ, and whether a QP has been given it. Until then the core may still be setting it up.
+    Cq(*mut bindings::ib_cq, bool),
     Qp(*mut bindings::ib_qp),
     Srq(*mut bindings::ib_srq),
 }
@@ -75,7 +76,7 @@ impl Events {
         // points at it, with its context.
         unsafe {
             let (device, handler, context) = match *target {
-                Some(Target::Cq(cq)) if event == bindings::IB_EVENT_CQ_ERR => {
+                Some(Target::Cq(cq, _)) if event == bindings::IB_EVENT_CQ_ERR => {
                     report.element.cq = cq;
                     ((*cq).device, (*cq).event_handler, (*cq).cq_context)
                 }
@@ -96,10 +97,17 @@ impl Events {
         }
     }
 
-    /// Calls the completion handler of a CQ.
+    /// Notes that a QP is about to use the CQ.
+    pub(super) fn use_cq(&self) {
+        if let Some(Target::Cq(_, used)) = &mut *self.target.lock(&Bh::disable()) {
+            *used = true;
+        }
+    }
+
+    /// Calls the completion handler of a CQ that a QP has used.
     pub fn complete(&self, bh: &Bh) {
         let target = self.target.lock(bh);
-        if let Some(Target::Cq(cq)) = *target {
+        if let Some(Target::Cq(cq, true)) = *target {
             // SAFETY: By the invariant the CQ is live until `revoke` gets the lock that we hold.
             unsafe {
                 if let Some(handler) = (*cq).comp_handler {
@@ -113,7 +121,7 @@ impl Events {
     pub fn cq_number(&self, bh: &Bh) -> Option<u32> {
         match *self.target.lock(bh) {
             // SAFETY: The CQ is live while we hold the lock, which lasts to the end of the match.
-            Some(Target::Cq(cq)) => Some(unsafe { (*cq).res.id }),
+            Some(Target::Cq(cq, _)) => Some(unsafe { (*cq).res.id }),
             _ => None,
         }
     }

@@ -265,6 +265,9 @@ unsafe extern "C" fn create_qp<D: Device>(
 
     // SAFETY: By the contract. QPs of these types have a PD.
     unsafe {
+        for cq in [send_cq, recv_cq] {
+            CqObject::<D>::get(cq.as_ptr()).events.use_cq();
+        }
         WithEvents::create(raw, Target::Qp(raw), |events| {
             let srq = (!init.srq.is_null()).then(|| SrqObject::<D>::data(init.srq));
             let qp = D::Qp::create(QpInit {
