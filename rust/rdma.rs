@@ -12,8 +12,9 @@
 //! completes or its QP is destroyed, and a region's pages until it is invalidated. Safe code
 //! cannot forge an [`Sge`], a [`WrId`] or a [`PageList`](crate::mem::PageList) that stands for
 //! such memory, and a completion reaches a consumer only on the live QP and the CQ that its request
-//! belongs to. But no type ends the loan. That a driver completes each request once and truthfully,
-//! and touches nothing of it afterwards, is the verbs contract, which this crate takes on trust.
+//! belongs to. But no type bounds or ends the loan. That a driver honours each element's L_Key and
+//! direction, completes each request once and truthfully, and touches nothing of it afterwards, is
+//! the verbs contract, which this crate takes on trust.
 
 mod ah;
 mod context;

@@ -109,8 +109,8 @@ impl Sge {
         if !self.kernel {
             return None;
         }
-        // SAFETY: With virtual DMA such an address is a kernel pointer, and the consumer lends
-        // the buffer to the device.
+        // SAFETY: By the invariant a kernel consumer posted the element. That the driver asks only
+        // for such an element is trusted, and with virtual DMA its address is a kernel pointer.
         unsafe {
             let buffer = Range::linear(self.addr as *const u8, self.len as usize);
             Some(RangeMut::new(buffer.slice(offset, len)?))

@@ -18,7 +18,8 @@ use kernel::{
 /// A reader is turned away while a writer holds the gate or waits for it. So readers may nest in
 /// any order, and cannot starve a writer. Whoever waits for a gate must not be inside any.
 ///
-/// Every user has bottom halves disabled, so none can interrupt another.
+/// Every user has bottom halves disabled, so no softirq interrupts one. A hard interrupt can, and
+/// would wait for it for ever: as with any lock that leaves interrupts on, it must not wait here.
 ///
 /// # Invariants
 ///
