@@ -51,7 +51,7 @@ pub fn target_of<T>(borrow: ArcBorrow<'_, T>) -> &T {
 }
 
 /// Loads an atomic as `READ_ONCE` does. Its own relaxed load is a call into C.
-#[inline(always)]
+#[inline]
 pub fn peek<T: AtomicType>(atomic: &Atomic<T>) -> T {
     // SAFETY: The pointer is valid and aligned, and holds a `T`. An atomic is at most a word, for
     // which the kernel's memory model takes a volatile load as a relaxed one.

@@ -55,7 +55,7 @@ argument_types! {
 macro_rules! tracepoints {
     ($($(#[$doc:meta])+ fn $name:ident($($arg:ident: $ty:ty),+) = $key:ident, $emit:ident;)+) => {$(
         $(#[$doc])+
-        #[inline(always)]
+        #[inline]
         pub fn $name(link: &Link, $($arg: impl Argument<$ty>),+) {
             #[cfg(CONFIG_TRACEPOINTS)]
             // SAFETY: The symbol is a tracepoint, whose key is a static branch.

@@ -112,7 +112,7 @@ impl<'a> Range<'a> {
     }
 
     /// Removes `most` bytes at most from the front, and returns them.
-    #[inline(always)]
+    #[inline]
     pub fn take_front(&mut self, most: usize) -> Self {
         let front = Self {
             len: most.min(self.len),
@@ -124,7 +124,7 @@ impl<'a> Range<'a> {
     }
 
     /// Removes the longest contiguous piece from the front, of `most` bytes at most.
-    #[inline(always)]
+    #[inline]
     fn take_piece(&mut self, most: usize) -> Option<(*mut u8, usize)> {
         let most = most.min(self.len);
         if most == 0 {
@@ -154,7 +154,7 @@ impl<'a> Range<'a> {
     /// # Safety
     ///
     /// `to` is writable for [`Self::len`] bytes.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn copy_to_raw(mut self, mut to: *mut u8) {
         while let Some((from, len)) = self.take_piece(usize::MAX) {
             // SAFETY: `from` is readable by the invariant, and the pieces add up to the length.
@@ -211,7 +211,7 @@ impl<'a> RangeMut<'a> {
     /// Copies `source` to `offset`, or returns `None` if it does not fit.
     ///
     /// The bytes land in order, as far as a program that polls on the last of them can tell.
-    #[inline(always)]
+    #[inline]
     pub fn write(&self, offset: usize, mut source: Range<'_>) -> Option<()> {
         let mut target = self.0.slice(offset, source.len)?;
         while let Some((to, len)) = target.take_piece(usize::MAX) {

@@ -173,7 +173,7 @@ impl Frame {
     }
 
     /// Appends a few bytes of our own, as [`Self::append`] does.
-    #[inline(always)]
+    #[inline]
     pub fn put<const N: usize>(&mut self, bytes: [u8; N]) -> Option<()> {
         if N > self.room.into() {
             return self.put_across(&bytes);
@@ -194,7 +194,7 @@ impl Frame {
     /// # Safety
     ///
     /// The first `len` bytes of the room have been initialised.
-    #[inline(always)]
+    #[inline]
     unsafe fn skip(&mut self, len: usize) {
         self.next = self.next.wrapping_add(len);
         self.room = self.room.wrapping_sub(len as u16);

@@ -41,7 +41,7 @@ pub struct Flow {
 }
 
 impl Flow {
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_ipv6(&self) -> bool {
         self.destination.to_bits() >> 32 != 0xffff
     }
@@ -124,7 +124,7 @@ impl Route {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn serves(&self, flow: &Flow) -> bool {
         // A multicast route says whether the host is a member, and a join does not outdate it.
         self.flow == *flow && !flow.destination.to_canonical().is_multicast() && self.is_current()

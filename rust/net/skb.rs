@@ -193,7 +193,7 @@ impl Skb {
     }
 
     /// Returns the contiguous bytes from `offset` on, which are one at least and `most` at most.
-    #[inline(always)]
+    #[inline]
     fn piece(&self, offset: u32, most: u32) -> Option<Range<'_>> {
         let mut piece = self.piece.get();
         if !(piece.start..piece.end).contains(&offset) {

@@ -117,7 +117,7 @@ impl<T: Send + Sync + 'static> Table<T> {
         unsafe { Self::borrow(self.load(number), section) }
     }
 
-    #[inline(always)]
+    #[inline]
     fn load(&self, number: u32) -> *mut c_void {
         // SAFETY: By the invariant the array is initialised. `xa_load` takes the RCU lock itself.
         unsafe { bindings::xa_load(self.array.get(), number as usize) }
@@ -221,7 +221,7 @@ impl<'a, T: Send + Sync + 'static> Recent<'a, T> {
     }
 
     /// Returns the object with a number.
-    #[inline(always)]
+    #[inline]
     pub fn get(&self, number: u32) -> Option<ArcBorrow<'a, T>> {
         let [newer, older] = &self.found;
         let node = match (newer.get(), older.get()) {
