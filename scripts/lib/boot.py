@@ -36,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--share", action="append", default=[])
     parser.add_argument("--timeout", type=int)
     parser.add_argument("--kvm", action="store_true")
+    parser.add_argument("--icount", action="store_true")
     separator = sys.argv.index("--")
     args = parser.parse_args(sys.argv[1:separator])
     args.command = sys.argv[separator + 1 :]
@@ -83,7 +84,8 @@ def machine(args: argparse.Namespace) -> list[str]:
         cpu = ["-accel", "kvm", "-cpu", "host"]
     else:
         # `rep movsb` and a fifth level of page tables are slow under emulation.
-        cpu = ["-accel", "tcg,thread=multi", "-cpu", "max,-erms,-fsrm,-la57"]
+        cpu = ["-cpu", "max,-erms,-fsrm,-la57"]
+        cpu += ["-icount", "shift=0"] if args.icount else ["-accel", "tcg,thread=multi"]
     command = [
         *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot", *cpu),
         *("-machine", "q35,sata=off,smbus=off,i8042=off", "-smp", args.cpus, "-m", args.memory),

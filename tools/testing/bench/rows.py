@@ -60,6 +60,8 @@ SUITES: list[Suite[Any]] = [
     Suite(one_device, list(SWEEP["device"].values())),
     Suite(jumbo_veth, list(SWEEP["veth9000"].values())),
     Suite(one_device, [footprint.QP, footprint.MR]),
+    Suite(one_device, [scaling.cost("device")]),
+    Suite(partial(rig.veth, 1500), [scaling.cost("veth1500")]),
     idle.SUITE,
     scaling.crowds("roxe"),
     counts.suite("device", one_device),

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""How the cost of a WRITE on one device changes with more CPUs, and with more QPs."""
+"""The cost of a WRITE, and how it changes on one device with more CPUs, and with more QPs."""
 
 import functools
 import os
@@ -13,6 +13,24 @@ from trial import Metric, Row, Suite, Trial, size_name
 CROWDS = (1600, 16384)
 # The deepest send queue whose ring is one page.
 CROWD_DEPTH = 7
+
+
+def cost(place: str) -> Trial[rig.Link]:
+    """The time from a post to the next, when one thread waits for each completion.
+
+    Nothing else runs, so with ROXE_VM_CLOCK=instructions and one CPU it counts instructions.
+    """
+    sizes = {64: 2000, 64 * rig.KIB: 200}
+
+    def run(link: rig.Link, driver: str, _seconds: int) -> list[float]:
+        with link.devices(driver), traffic(link) as program:
+            program.connect(2, 1)
+            program.write(max(sizes), window=1, least=16)
+            bursts = [program.write(size, window=1, least=count) for size, count in sizes.items()]
+        return [(burst.end - burst.start) / burst.messages * 1e9 for burst in bursts]
+
+    rows = [Row(f"cost/{place}-{size_name(size)}", Metric.TIME) for size in sizes]
+    return Trial(rows, ["roxe"], run)
 
 
 def _rate(programs: list[Traffic], size: int, seconds: int) -> float:

@@ -13,6 +13,7 @@ class Metric(Enum):
     """A kind of figure; the value is its unit."""
 
     LAT = "us"
+    TIME = "ns"
     RATE = "kmsg/s"
     BW = "MiB/s"
     IOPS = "kIOPS"
