@@ -1,0 +1,126 @@
+# SPDX-License-Identifier: GPL-2.0
+"""QPs of one device give a program the same outcomes, whether or not they exchange packets."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+from support.names import GRH, Status, Type
+from support.requests import fetch_add, pattern, read, send, write
+from support.stall import stalled, suspendable_disk
+from support.verbs import Qp
+from support.wait import wait_until
+
+#: Several packets, on several pages.
+SIZE = 10_000
+OPERATIONS = ["send", "write", "read", "atomic"]
+
+
+@pytest.fixture(params=["same-host", "loopback"])
+def path(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def disk():
+    with suspendable_disk() as disk:
+        yield disk
+
+
+@pytest.fixture
+def stall_on(disk, client, server):
+    """Gives a host memory whose faults block until `release`, or until the test ends."""
+    with contextlib.ExitStack() as stalls:
+        yield lambda host, content: stalls.enter_context(stalled(disk, host, content))
+
+
+def request_for(operation, local, remote):
+    return {
+        "send": send(local),
+        "write": write(local, remote),
+        "read": read(local, remote),
+        "atomic": fetch_add(local[:8], remote[:8]),
+    }[operation]
+
+
+def crosses_lo(qp, request):
+    """Do the request, and tell whether it went as packets."""
+    packets = Path("/sys/class/net/lo/statistics/tx_packets")
+    before = packets.read_text()
+    qp.do(request)
+    return packets.read_text() != before
+
+
+def test_a_stalled_receiver_holds_up_only_its_own_datagrams(client, server, stall_on):
+    sender, slow, healthy = (Qp(host, Type.UD).connect() for host in (client, server, server))
+    source, stall = client.memory(pattern(1000)), stall_on(server, GRH + 1000)
+    # Only the first of the slow QP's buffers is stalled, so that the others could overtake it.
+    inboxes = [stall.memory, server.memory(GRH + 1000), server.memory(GRH + 1000)]
+    for inbox in inboxes:
+        slow.recv(inbox)
+    healthy.recv(server.memory(GRH))
+    to = sender.to(slow)
+
+    sender.post(send(source, 1, to), send(source, 2, to), send(to=sender.to(healthy)))
+    assert healthy.rcq.next().status == Status.SUCCESS
+    assert sender.scq.statuses(3) == [Status.SUCCESS] * 3
+    assert not slow.rcq.poll()
+
+    source.fill(pattern(1000, 1))
+    stall.release()
+    sender.do(send(source, 3, to))
+    assert [wc.word for wc in slow.rcq.wait(3)] == [1, 2, 3]
+    assert [inbox[GRH:].data for inbox in inboxes] == [pattern(1000, seed) for seed in (0, 0, 1)]
+
+
+@pytest.mark.parametrize("operation", ["send", "write"])
+def test_uc_requests_complete_while_their_receiver_is_stalled(connect, stall_on, operation):
+    a, b = connect(Type.UC)
+    source, stall = a.host.memory(pattern(SIZE)), stall_on(b.host, SIZE)
+    b.recv(stall.memory, times=3)
+
+    a.do(send(source, imm=1) if operation == "send" else write(source, stall.memory, imm=1))
+    a.do(send(imm=2))
+    assert not b.rcq.poll()
+
+    source.fill(bytes(SIZE))
+    stall.release()
+    a.do(send(imm=3))
+    assert [wc.word for wc in b.rcq.wait(3)] == [1, 2, 3]
+    assert stall.memory.data == pattern(SIZE)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_a_stalled_responder_uses_up_the_retries(connect, route, stall_on, operation):
+    a, b = connect(timeout=12, retry_cnt=2)
+    stall, deltas = stall_on(b.host, SIZE), route.deltas()
+    b.recv(stall.memory)
+    request = request_for(operation, a.host.memory(SIZE), stall.memory)
+    assert a.attempt(request) == Status.RETRY_EXC_ERR
+    deltas.expect(local_ack_timeout_err=2, retry_exceeded_err=1)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_a_request_that_outlasts_a_stall_runs_once(connect, route, path, stall_on, operation):
+    a, b = connect(timeout=18)
+    ours, theirs = pattern(SIZE, 1), pattern(SIZE, 2)
+    local, stall, deltas = a.host.memory(ours), stall_on(b.host, theirs), route.deltas()
+    b.recv(stall.memory, times=2)
+
+    a.post(request_for(operation, local, stall.memory))
+    wait_until(lambda: deltas["local_ack_timeout_err"], "the requester to time out and resend")
+    stall.release()
+    assert a.scq.next().status == Status.SUCCESS
+
+    # This one is answered after every resend of the first.
+    follower = write(local, b.host.memory(SIZE))
+    a.do(follower)
+    added = (int.from_bytes(theirs[:8], "little") + 1).to_bytes(8, "little")
+    assert (local.data, stall.memory.data) == {
+        "send": (ours, ours),
+        "write": (ours, ours),
+        "read": (theirs, theirs),
+        "atomic": (theirs[:8] + ours[8:], added + theirs[8:]),
+    }[operation]
+    assert len(b.rcq.poll()) == (operation == "send")
+    assert crosses_lo(a, follower) == (path == "loopback")
