@@ -8,8 +8,9 @@ import pytest
 from support.names import GRH, Status, Type
 from support.requests import fetch_add, pattern, read, send, write
 from support.stall import stalled, suspendable_disk
-from support.verbs import Qp
+from support.verbs import DEFAULTS, Qp
 from support.wait import wait_until
+from wire.traffic import on_first_cpu
 
 #: Several packets, on several pages.
 SIZE = 10_000
@@ -124,3 +125,38 @@ def test_a_request_that_outlasts_a_stall_runs_once(connect, route, path, stall_o
     }[operation]
     assert len(b.rcq.poll()) == (operation == "send")
     assert crosses_lo(a, follower) == (path == "loopback")
+
+
+@pytest.fixture
+def in_order():
+    """lo reorders the packets that different CPUs send."""
+    with on_first_cpu():
+        yield
+
+
+@pytest.mark.usefixtures("in_order")
+@pytest.mark.parametrize("operation", ["write", "read"])
+def test_a_third_qp_cannot_take_read_responses(connect, route, stall_on, operation):
+    a, b = connect(timeout=21)
+    third = Qp(a.host).connect(b, sq_psn=DEFAULTS["rq_psn"] - 1000, timeout=0)
+    stale, duplicates = request_for(operation, a.host.memory(8), b.host.memory(8)), 16
+    size, tail = 2 << 20, 256 << 10
+    source = b.host.memory(pattern(size))
+    # The second READ ends in stalled memory, so it is under way until the release.
+    first, second, stall = a.host.memory(size), a.host.memory(size - tail), stall_on(a.host, tail)
+    deltas = route.deltas()
+
+    a.post(read(first, source), read([second, stall.memory], source))
+    for _ in range(duplicates // 2):
+        third.post(stale)
+    wait_until(lambda: deltas["rx_read_requests"] == 2, "both READs to reach the responder")
+    for _ in range(duplicates // 2):
+        third.post(stale)
+    wait_until(lambda: deltas["duplicate_request"] >= duplicates, "the stale requests")
+    stall.release()
+
+    assert a.scq.statuses(2) == [Status.SUCCESS] * 2
+    assert first.data == second.data + stall.memory.data == source.data
+    # Each duplicate may draw an ACK that no one waits for.
+    assert deltas["rx_drop_response"] <= duplicates
+    deltas.expect(local_ack_timeout_err=0, implied_nak_seq_err=0)
