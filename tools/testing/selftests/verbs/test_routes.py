@@ -5,10 +5,12 @@ import contextlib
 from pathlib import Path
 
 import pytest
+from support.command import run
+from support.lab import Lab
 from support.names import GRH, Status, Type
-from support.requests import fetch_add, pattern, read, send, write
+from support.requests import Destination, fetch_add, pattern, read, send, write
 from support.stall import stalled, suspendable_disk
-from support.verbs import DEFAULTS, Qp
+from support.verbs import DEFAULTS, Host, Qp
 from support.wait import wait_until
 from wire.traffic import on_first_cpu
 
@@ -160,3 +162,71 @@ def test_a_third_qp_cannot_take_read_responses(connect, route, stall_on, operati
     # Each duplicate may draw an ACK that no one waits for.
     assert deltas["rx_drop_response"] <= duplicates
     deltas.expect(local_ack_timeout_err=0, implied_nak_seq_err=0)
+
+
+@pytest.fixture(scope="module")
+def own_wire(driver):
+    """Two new devices, whose QP numbers are still close to each other."""
+    with Lab(driver) as lab:
+        yield lab.wire()
+
+
+def twins(kind, *hosts):
+    """Make a QP on each host, all with one number."""
+    qps = [Qp(host, kind) for host in hosts]
+    while len({qp.number for qp in qps}) > 1:
+        behind = min(qps, key=lambda qp: qp.number)
+        qps[qps.index(behind)] = Qp(behind.host, kind)
+    return qps
+
+
+@contextlib.contextmanager
+def holding(host, address):
+    """Give the host's netdev one more address, from which the host then sends."""
+    netdev = host.device.netdev
+    words = [f"{address}/24"] if host.ip == 4 else [f"{address}/64", "nodad"]
+    run("ip", "address", "add", *words, "dev", netdev.name, netns=netdev.netns)
+    try:
+        host.gid_index = host.device.gid_index(address=address)
+        yield
+    finally:
+        run("ip", "address", "del", words[0], "dev", netdev.name, netns=netdev.netns)
+        wait_until(lambda: host.device.find_gid(address) is None, f"the GID of {address} to go")
+
+
+@pytest.mark.parametrize("move", ["away", "home"])
+@pytest.mark.parametrize(
+    ("kind", "ip"),
+    [(Type.RC, 4), (Type.RC, 6), (Type.UC, 4), (Type.UD, 4)],
+    ids=["RC", "RC-ipv6", "UC", "UD"],
+)
+def test_a_qp_follows_an_address_that_moves(own_wire, path, kind, ip, move):
+    def answer(peer, psn):
+        """The peer takes the QP's next message, and sends one back."""
+        peer.connect(qp, rq_psn=psn, sq_psn=psn)
+        peer.recv(peer.host.memory(GRH), times=2)
+        as_packets = crosses_lo(qp, send(imm=psn, to=to))
+        assert peer is old or not old.rcq.poll(), "the message went where the address had been"
+        assert peer.rcq.next().word == psn
+        peer.do(send(imm=psn, to=peer.to(qp) if kind == Type.UD else None))
+        assert qp.rcq.next().word == psn
+        if peer.host is near:
+            assert as_packets == (path == "loopback"), "the message took the wrong route"
+
+    device = own_wire.client
+    address = device.address(ip) + "0"
+    with (
+        device.setting("loopback_packets", int(path == "loopback")),
+        Host(device, ip) as client,
+        Host(device, ip) as near,
+        Host(own_wire.server, ip) as far,
+    ):
+        old, new = twins(kind, near, far) if move == "away" else twins(kind, far, near)
+        qp = Qp(client, kind)
+        with holding(old.host, address):
+            qp.connect(ah_attr=client.av(address), dest_qp_num=old.number, rq_psn=1, sq_psn=1)
+            qp.recv(client.memory(GRH), times=2)
+            to = Destination(client.ah(address), old.number) if kind == Type.UD else None
+            answer(old, psn=1)
+        with holding(new.host, address):
+            answer(new, psn=2)
