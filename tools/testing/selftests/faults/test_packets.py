@@ -115,6 +115,42 @@ def test_only_selected_connections_leave_the_direct_path(rules, connect):
     assert [goes_as_packets(*selected) for _ in range(3)] == [True, True, False]
 
 
+@pytest.mark.parametrize("path", ["wire"])
+@pytest.mark.parametrize("packets", ["requests", "responses"])
+@pytest.mark.parametrize(
+    ("rule", "batched"),
+    [
+        pytest.param("qp=999999 drop", True, id="another QP"),
+        pytest.param("comm=another drop", True, id="another program"),
+        pytest.param("qp={qp} duplicate", True, id="spent"),
+        pytest.param("qp={qp} skip=9999 status=general_err", True, id="request fault"),
+        pytest.param("op=create_srq errno=ENOMEM", True, id="call fault"),
+        pytest.param("qp={qp} skip=9999 drop", False, id="live"),
+    ],
+)
+def test_only_a_live_packet_rule_ends_a_qps_batches(rules, route, connect, packets, rule, batched):
+    a, b = connect()
+    count, data = 256, pattern(256 * 1024)
+    source, target = a.host.memory(data), b.host.memory(len(data))
+    rules.add(rule.format(qp=a.number))
+    # This packet spends a rule that is due at once.
+    a.do(write((), target))
+
+    # The netdev counts a batch as one packet.
+    sent = Path("/sys/class/net", route.client.netdev.name, "statistics/tx_packets")
+    before = int(sent.read_text())
+    if packets == "requests":
+        a.do(write(source, target))
+    else:
+        b.do(read(target, source))
+    skbs = int(sent.read_text()) - before
+    assert target.data == data
+    if batched:
+        assert skbs < count / 4
+    else:
+        assert skbs >= count
+
+
 def test_data_is_intact_under_every_fault_at_once(rules, far_rules, connect):
     a, b = connect(timeout=16)
     data = pattern(256 << 10)
