@@ -1,13 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The kernel's consumers: NVMe over Fabrics and NFS."""
+"""The kernel's consumers: NVMe over Fabrics, SRP and NFS."""
 
 import signal
 
 import pytest
 from apps.nvme import nvme_disk
 from apps.recipes import APPLICATIONS
+from apps.srp import srp_disk
 from apps.traffic import carries
-from support.command import run
+from support.command import Process, run
 from support.lab import Route
 
 MIB = 1 << 20
@@ -36,6 +37,27 @@ def test_nvme_reset_under_load(local_route, resets, kernel_log):
         output = fio.wait(check=False)
     assert "err= 0" in output and "READ:" in output and "verify:" not in output, output
     assert len(kernel_log.lines(r"creating \d+ I/O queues")) == 1 + resets
+
+
+@pytest.mark.parametrize("path", ["same-host", "loopback"])
+@pytest.mark.timeout(300)
+def test_srp_verify(route, kernel_log):
+    """The initiator maps a region again while its unsignalled LOCAL_INV is still in the queue."""
+    loops = 4
+    job = f"""--name=verify --direct=1 --ioengine=libaio --rw=randwrite --bsrange=4k-256k
+        --iodepth=16 --size=16m --loops={loops} --verify=crc32c --verify_fatal=1
+        --verify_state_save=0 --thread""".split()
+    size = loops * 16 * MIB
+    with (
+        srp_disk(route.client) as disk,
+        carries(route, to_server=size, to_client=size) as deltas,
+        Process("fio", *job, f"--filename={disk}") as fio,
+    ):
+        # The initiator would hide an error from fio, by logging in again.
+        fio.wait_for(lambda _: fio.status is not None or deltas["req_cqe_error"], timeout=200)
+        assert not kernel_log.lines("LOCAL_INV")
+        assert deltas["req_cqe_error"] == 0
+        assert "err= 0" in fio.wait()
 
 
 def test_nfs(route, tmp_path):
