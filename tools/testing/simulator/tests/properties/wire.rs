@@ -206,19 +206,23 @@ fn from_hex(hex: &str) -> Vec<u8> {
     (0..hex.len()).step_by(2).map(byte).collect()
 }
 
-/// The file has a packet on each line: a label first, and the bytes in hex last.
 #[test]
-fn packets_of_other_adapters_parse_and_verify() {
-    use std::io::Write;
+fn packets_of_other_implementations_parse_and_verify() {
+    parse_and_verify(include_str!("vectors.txt"));
+}
 
+#[test]
+#[ignore = "needs ../shared/roce-vectors.txt, whose captures are not ours to ship"]
+fn packets_of_other_adapters_parse_and_verify() {
     let path = concat!(
         env!("CARGO_MANIFEST_DIR"),
         "/../../../../shared/roce-vectors.txt"
     );
-    let Ok(text) = fs::read_to_string(path) else {
-        #[expect(clippy::explicit_write, reason = "the harness hides `eprintln!`")]
-        return writeln!(std::io::stderr(), "notice: skipped, as {path} is absent").unwrap();
-    };
+    parse_and_verify(&fs::read_to_string(path).expect(path));
+}
+
+/// The text has a packet on each line: a label first, and the bytes in hex last.
+fn parse_and_verify(text: &str) {
     let lines = Vec::from_iter(
         text.lines()
             .filter(|l| !l.starts_with('#') && l.contains('|')),
