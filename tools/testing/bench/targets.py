@@ -73,8 +73,7 @@ def _of_row(
         case ["memory", "qp"]:
             yield Target(f"{row.name}, bytes", ours, most=2047)
         case ["memory", "mr", "page"]:
-            # An MR's fixed part, and noise, are a fraction of a byte for each page.
-            yield Target(f"{row.name}, whole bytes", None if ours is None else round(ours), most=8)
+            yield Target(f"{row.name}, bytes", ours, most=8)
         case ["idle", "work" | "timers"]:
             yield Target(f"{row.name}, each second", ours, most=0)
 
