@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0
 """What `make run` shows: stock tools on roxe, and the counters that their traffic moves."""
 
-import itertools
 import sys
 import textwrap
 
@@ -22,14 +21,11 @@ def show(output: str) -> None:
 
 
 def show_counters(end: rig.End, expected: dict[str, str]) -> list[str]:
-    """Print the device's counters, explain the expected ones, and return those still at 0."""
-    step(f"rdma statistic show link {end.device}/1")
+    """Print and explain the counters that should have moved, and return those still at 0."""
     counters = end.counters()
-    cells = [f"{name:<28}{value:>12}" for name, value in counters.items()]
-    show("\n".join("    ".join(pair) for pair in itertools.batched(cells, 2, strict=False)))
-    print()
+    step(f"rdma statistic show link {end.device}/1: {len(expected)} of {len(counters)} counters")
     for name, meaning in expected.items():
-        print(f"-> {name} = {counters.get(name, 0)}: {meaning}", flush=True)
+        show(f"{name:<20}{counters.get(name, 0):>6}  {meaning}")
     return [name for name in expected if not counters.get(name)]
 
 
@@ -59,6 +55,9 @@ def one_device() -> list[str]:
         return show_counters(
             end,
             {
+                "rdma_recvs": "messages that arrived in a receive queue",
+                "rx_read_requests": "READs that were served",
+                "rx_write_requests": "WRITEs that were served",
                 "pacing_alerts": "times that the doorbell FIFO passed its alarm level",
                 "pacing_pauses": "doorbells at which the flooder was made to pause",
             },
@@ -69,9 +68,15 @@ def lossy_wire() -> list[str]:
     with rig.veth(1500, loss_percent=2) as link, link.devices(DRIVER):
         step("ib_write_bw between two devices, over a veth pair that loses 2% of packets")
         write_bandwidth(link, "-s 65536 -n 100")
-        return show_counters(
-            link.server, {"out_of_sequence": "times that a packet came early, after a lost one"}
-        )
+        at_server = {
+            "out_of_sequence": "times that a packet came early, after a lost one",
+            "rx_write_requests": "WRITEs that arrived whole all the same",
+        }
+        at_client = {
+            "sent_pkts": "packets that were sent",
+            "resent_pkts": "of which these were repeats",
+        }
+        return show_counters(link.client, at_client) + show_counters(link.server, at_server)
 
 
 def main() -> None:
