@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0
 """The short and the long form of a stress test, and how its programs are run."""
 
-import math
 import re
 from dataclasses import dataclass
 
@@ -34,9 +33,9 @@ class Form:
         factor = self.effort / (SLOWDOWN if scaled else 1)
         return max(short, int(long * factor)) if self.long else short
 
-    def limit(self, seconds: float) -> float:
-        """Return a time limit in ms. The short forms have none, since the host may be busy."""
-        return 1000 * seconds * SLOWDOWN if self.long else math.inf
+    def limit(self, short: int, long: int) -> int:
+        """Turn seconds into a limit in ms. The short form's must allow for a slow, busy host."""
+        return 1000 * SLOWDOWN * (long if self.long else short)
 
     def start(
         self, name: str, route: Route, rounds: int, *words: Word, ip: int = 4, netns: str = ""

@@ -44,7 +44,7 @@ def sleep_beside(form, load, route, counter, cpus):
         before = deltas[counter]
         got = form.run("sleeper", route, form.size(30, 2000))
         program.wait_for(lambda _: deltas[counter] > before)
-    assert got["cpus"] == cpus and got["longest_ms"] < form.limit(1)
+    assert got["cpus"] == cpus and got["longest_ms"] < form.limit(5, 1)
 
 
 @forms("path", "wire", ["same-host", "wire"])

@@ -15,7 +15,7 @@ from support.wait import wait_until
 def test_objects(form, route):
     got = form.run("teardown", route, form.size(40, 5000))
     assert got["interrupted"] > 0
-    assert got["slowest_ms"] < form.limit(5)
+    assert got["slowest_ms"] < form.limit(10, 5)
 
 
 def attempt(*words, netns=None):
@@ -73,5 +73,5 @@ def test_surroundings(form, alone):
     for _ in range(rounds - 1):
         strike(form, dice)
     wait_until(lambda: kernel_memory() < level + (2 << 20), "the kernel's memory to come back")
-    assert max(form.figures.values()) < form.limit(5)
+    assert max(form.figures.values()) < form.limit(45, 5)
     form.figures.update(rounds=rounds)
