@@ -2,6 +2,7 @@
 """Over veth many packets cross the IP stack as one skb, wherever nothing could tell."""
 
 import contextlib
+import os
 import random
 
 import pytest
@@ -10,11 +11,10 @@ from support.device import Deltas
 from support.lab import Route
 from support.names import Status, Type
 from support.requests import pattern, read, send, write
-from support.tools import perftest
 from support.verbs import DEFAULTS, Qp, join
 from wire.packets import Envelope, icrc, is_roce, message, seal
 from wire.peer import Tap, batch_sender, reading
-from wire.traffic import exchange, hosts, keep_order, qdisc, switched
+from wire.traffic import exchange, hosts, keep_order, on_first_cpu, qdisc, switched
 
 TURN_PACKETS = 64
 both_versions = pytest.mark.parametrize("ip", [4, 6])
@@ -98,10 +98,30 @@ def test_small_requests_of_one_doorbell_share_a_trip_and_an_ack(route, client, s
     assert responses["packets"] == 1
 
 
-def test_a_stream_of_doorbells_is_batched(route):
+@contextlib.contextmanager
+def ahead_of_workers():
+    """Let no worker run until the block ends, as if doorbells came faster than it can send."""
+    with on_first_cpu():
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+        try:
+            yield
+        finally:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def test_a_stream_of_doorbells_is_batched(route, client, server, connect):
+    qp, _ = connect(depth=127)
+    source, target = client.memory(pattern(120 * 8)), server.memory(120 * 8)
+    requests = [write(source[at : at + 8], target[at : at + 8]) for at in range(0, 120 * 8, 8)]
+    qp.do(write((), target))
     with trips(route.client) as sent:
-        perftest(route, "write_bw", "-s", 64, "-n", 5000)
-    assert sent["skbs"] < sent["packets"]
+        with ahead_of_workers():
+            for request in requests:
+                qp.post(request)
+        assert qp.scq.statuses(120) == [Status.SUCCESS] * 120
+    assert target.data == source.data
+    # Eight packets go singly, and two batches take the rest.
+    assert sent["packets"] == 120 and sent["skbs"] < 30
 
 
 def test_datagrams_for_several_qps_in_one_batch(client, server):
