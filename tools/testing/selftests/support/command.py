@@ -2,8 +2,10 @@
 """Running programs with time limits, alone or as a server and its client."""
 
 import contextlib
+import io
 import json
 import os
+import select
 import shlex
 import signal
 import subprocess
@@ -59,12 +61,20 @@ class Process:
         if self.status is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
-            self._child.wait(30 * SLOWDOWN)
+            self._reap(30)
+
+    def _reap(self, timeout: float) -> None:
+        """Popen waits for a limited time by polling, which adds up to 50 ms to every command."""
+        if self.status is None:
+            with contextlib.suppress(ProcessLookupError), io.FileIO(os.pidfd_open(self.pid)) as end:
+                if not select.select([end], [], [], timeout * SLOWDOWN)[0]:
+                    raise subprocess.TimeoutExpired(self.words, timeout)
+            self._child.wait()
 
     def wait(self, timeout: float = 60, check: bool = True) -> str:
         """Return the output once the program has ended, which with `check` must be in success."""
         try:
-            self._child.wait(timeout * SLOWDOWN)
+            self._reap(timeout)
         except subprocess.TimeoutExpired:
             self.kill()
             raise AssertionError(f"timed out: {self}") from None
