@@ -2,8 +2,10 @@
 """Fixtures for the tests that run as root in the guest of scripts/vm."""
 
 import os
+import shutil
 
 import pytest
+from support.command import run
 from support.kmsg import KernelLog
 from support.lab import MODULES, Lab, SharedRoutes, unload
 from support.names import Type
@@ -25,8 +27,8 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_sessionstart():
-    if "ROXE_KERNEL" not in os.environ:
+def pytest_sessionstart(session):
+    if "ROXE_KERNEL" not in os.environ and not session.config.option.collectonly:
         raise pytest.UsageError("these tests load modules and add netdevs: use scripts/vm")
 
 
@@ -35,6 +37,18 @@ def pytest_collection_modifyitems(config, items):
         marker = item.get_closest_marker("timeout")
         seconds = marker.args[0] if marker else float(config.getini("timeout"))
         item.add_marker(pytest.mark.timeout(seconds * SLOWDOWN), append=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def software_providers_only(tmp_path_factory):
+    """Hides the providers of hardware, all of which libibverbs would load into every program."""
+    providers, kept = "/etc/libibverbs.d", tmp_path_factory.mktemp("providers")
+    kept.chmod(0o755)
+    for name in ("rxe", "siw"):
+        shutil.copy(f"{providers}/{name}.driver", kept)
+    run("mount", "--bind", kept, providers)
+    yield
+    run("umount", providers)
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,6 @@ import ctypes
 import functools
 import mmap
 import os
-import tempfile
 from ctypes import c_int, c_long, c_size_t, c_void_p
 from pathlib import Path
 
@@ -53,9 +52,11 @@ def map_memory(size: int, flags: int = mmap.MAP_PRIVATE, at: int | None = None) 
 
 @functools.cache
 def program(source: str) -> Path:
-    """Compile a file of the selftests, as in "device/bulk.c". Any user may run the result."""
-    built = Path(tempfile.mkdtemp(), Path(source).stem)
-    built.parent.chmod(0o755)
-    words = ["gcc", "-Wall", "-Werror", "-o", built, Path(__file__).parents[1] / source]
-    run(*words, "-Wl,--as-needed", "-libverbs", "-lrdmacm", timeout=300)
+    """Build a file of the selftests, as in "device/bulk.c". Any user may run the result.
+
+    Compiling is slow under emulation, so scripts/selftests does it first, in $ROXE_PROGRAMS.
+    """
+    output = os.environ.get("ROXE_PROGRAMS", "/run/programs")
+    built = Path(output, source).with_suffix("")
+    run("make", "-C", Path(__file__).parents[1], f"O={output}", built, timeout=300)
     return built

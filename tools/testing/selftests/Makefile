@@ -1,0 +1,10 @@
+# SPDX-License-Identifier: GPL-2.0
+# Builds the tests' C programs in the directory O. Those of apps/ follow the manual's recipes.
+
+MAKEFLAGS += --no-builtin-rules
+
+all: $(patsubst %.c,$(O)/%,$(filter-out apps/%,$(wildcard */*.c)))
+
+$(O)/%: %.c $(wildcard */*.h)
+	mkdir -p $(@D)
+	gcc -Wall -Werror -o $@ $< -Wl,--as-needed -libverbs -lrdmacm
