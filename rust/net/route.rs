@@ -38,6 +38,8 @@ pub struct Flow {
     pub ifindex: u32,
     /// The traffic class or TOS.
     pub traffic_class: u8,
+    /// Changes with the host's addresses. Gaining one outdates no IPv6 route that led to it.
+    pub generation: u32,
 }
 
 impl Flow {

@@ -75,6 +75,7 @@ fn flow(path: &Path) -> Flow {
         destination: path.envelope.destination,
         ifindex: path.ifindex,
         traffic_class: path.envelope.traffic_class,
+        generation: path.generation,
     }
 }
 
