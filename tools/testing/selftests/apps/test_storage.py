@@ -10,6 +10,7 @@ from apps.srp import srp_disk
 from apps.traffic import carries
 from support.command import Process, run
 from support.lab import Route
+from support.wait import DEBUG_KERNEL
 
 MIB = 1 << 20
 
@@ -41,6 +42,7 @@ def test_nvme_reset_under_load(local_route, resets, kernel_log):
 
 @pytest.mark.parametrize("path", ["same-host", "loopback"])
 @pytest.mark.timeout(300)
+@pytest.mark.skipif(DEBUG_KERNEL, reason="the debug kernel has no SCSI")
 def test_srp_verify(route, kernel_log):
     """The initiator maps a region again while its unsignalled LOCAL_INV is still in the queue."""
     loops = 4
