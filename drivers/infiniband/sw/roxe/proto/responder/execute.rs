@@ -114,7 +114,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
         require(run.len == 0, Violation::Length)
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(
         &mut self,
         host: &mut impl Host,
@@ -174,7 +174,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
     }
 
     /// `rest` is the part not yet written of a message of `total` bytes.
-    #[inline]
+    #[inline(always)]
     fn write(
         &mut self,
         host: &mut impl Host,

@@ -84,7 +84,7 @@ impl Envelope {
     }
 
     /// Parses both headers of a packet of `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn parse(reader: &mut Reader<'_>, len: u32) -> Option<Self> {
         let word = reader.u32()?;
         let mut envelope = match word >> 24 {
@@ -142,7 +142,7 @@ impl Envelope {
         writer.u16(0);
     }
 
-    #[inline]
+    #[inline(always)]
     fn emit_ip(&self, writer: &mut Writer<'_>, len: u32) {
         let class = u32::from(self.traffic_class);
         if !self.is_ipv4() {

@@ -106,7 +106,7 @@ pub(super) fn parse(reader: &mut Reader<'_>) -> Result<(Service, Qpn, Run, u32),
     Ok((service, bth.destination, run, bth.pad.into()))
 }
 
-#[inline]
+#[inline(always)]
 fn parse_body(reader: &mut Reader<'_>, service: Service, operation: Operation) -> Option<Body> {
     let Operation { kind, first, last } = operation;
     let immediate = |reader: &mut Reader<'_>| match kind {
