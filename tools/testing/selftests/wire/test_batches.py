@@ -2,7 +2,6 @@
 """Over veth many packets cross the IP stack as one skb, wherever nothing could tell."""
 
 import contextlib
-import os
 import random
 
 import pytest
@@ -14,7 +13,7 @@ from support.requests import pattern, read, send, write
 from support.verbs import DEFAULTS, Qp, join
 from wire.packets import Envelope, icrc, is_roce, message, seal
 from wire.peer import Tap, batch_sender, reading
-from wire.traffic import exchange, hosts, keep_order, on_first_cpu, qdisc, switched
+from wire.traffic import exchange, hosts, keep_order, qdisc, switched, workers_starved
 
 TURN_PACKETS = 64
 both_versions = pytest.mark.parametrize("ip", [4, 6])
@@ -98,24 +97,13 @@ def test_small_requests_of_one_doorbell_share_a_trip_and_an_ack(route, client, s
     assert responses["packets"] == 1
 
 
-@contextlib.contextmanager
-def ahead_of_workers():
-    """Let no worker run until the block ends, as if doorbells came faster than it can send."""
-    with on_first_cpu():
-        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
-        try:
-            yield
-        finally:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-
-
 def test_a_stream_of_doorbells_is_batched(route, client, server, connect):
     qp, _ = connect(depth=127)
     source, target = client.memory(pattern(120 * 8)), server.memory(120 * 8)
     requests = [write(source[at : at + 8], target[at : at + 8]) for at in range(0, 120 * 8, 8)]
     qp.do(write((), target))
     with trips(route.client) as sent:
-        with ahead_of_workers():
+        with workers_starved():
             for request in requests:
                 qp.post(request)
         assert qp.scq.statuses(120) == [Status.SUCCESS] * 120

@@ -1,28 +1,17 @@
 # SPDX-License-Identifier: GPL-2.0
 """There is a limit to what a peer can make the device keep."""
 
-import contextlib
 import mmap
-import os
 
 import pytest
 from support import native
 from support.names import FULL, Access
 from wire.packets import seal
 from wire.peer import P, batch_sender, writing
-from wire.traffic import on_first_cpu
+from wire.traffic import workers_starved
 
 MAX_PARKED, MAX_PARKED_ON_DEVICE = 512, 8192
 BATCH_PACKETS = 64
-
-
-@contextlib.contextmanager
-def workers_starved():
-    """Keep the kernel's unbound workers off the CPU, for as long as this thread does not sleep."""
-    with on_first_cpu(), contextlib.ExitStack() as undo:
-        undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
-        yield
 
 
 def test_more_packets_than_may_wait_for_a_page(peer):

@@ -63,6 +63,19 @@ def on_first_cpu():
         workers.write_text(theirs)
 
 
+@contextlib.contextmanager
+def workers_starved():
+    """Keep the kernel's unbound workers off the CPU, for as long as this thread does not sleep."""
+    # The fair server would give them a share of each second.
+    share = Path("/sys/kernel/debug/sched/fair_server/cpu0/runtime")
+    with on_first_cpu(), contextlib.ExitStack() as undo:
+        undo.callback(share.write_text, share.read_text())
+        share.write_text("0")
+        undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+        yield
+
+
 def switched(lab):
     """Return two devices with a bridge between them, and the bridge's port to the server."""
     left, middle, right = lab.netns(), lab.netns(), lab.netns()
