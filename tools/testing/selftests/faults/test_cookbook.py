@@ -8,6 +8,7 @@ import pytest
 from apps.nvme import nvme_disk
 from apps.recipes import Page
 from support.command import listens_on_cm, listens_on_tcp
+from wire.traffic import on_first_cpu
 
 COOKBOOK = Page("faults.rst")
 wire = pytest.mark.parametrize("path", ["wire"])
@@ -42,7 +43,8 @@ def test_an_rnr_storm(rules, route):
 @wire
 def test_a_lost_read_response(rules, route):
     deltas = route.deltas()
-    assert "mismatch" not in COOKBOOK.run_pair("read", route, listens_on_cm)[1]
+    with on_first_cpu():  # veth reorders what different CPUs send, which looks like another gap
+        assert "mismatch" not in COOKBOOK.run_pair("read", route, listens_on_cm)[1]
     assert rules.hits() == [1]
     deltas.expect(implied_nak_seq_err=1)
 
