@@ -13,6 +13,9 @@ from support.trace import Trace
 from support.verbs import DEFAULTS, Host, Qp, join
 from support.wait import SLOWDOWN
 
+# Other directories import these before pytest enters wire/.
+pytest.register_assert_rewrite("wire.packets", "wire.peer", "wire.traffic")
+
 
 def pytest_addoption(parser):
     parser.addoption(

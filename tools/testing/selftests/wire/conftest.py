@@ -5,8 +5,6 @@ import pytest
 from support.requests import Span
 from support.verbs import Host
 
-pytest.register_assert_rewrite("wire.packets", "wire.peer", "wire.traffic")
-
 
 @pytest.fixture(scope="session")
 def cables():
