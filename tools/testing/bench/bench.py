@@ -114,9 +114,9 @@ def measure[Stage](suite: Suite[Stage], args: argparse.Namespace, samples: Sampl
                 for driver in drivers[first:] + drivers[:first]:
                     try:
                         record(trial, driver, trial.run(stage, driver, args.seconds))
-                    except (rig.RunError, OSError) as error:
+                    except rig.FAILURES as error:
                         record(trial, driver, error)
-    except (rig.RunError, OSError) as error:
+    except rig.FAILURES as error:
         for trial, drivers in entries:
             for driver in drivers:
                 record(trial, driver, error)
@@ -207,7 +207,6 @@ def main() -> int:
         with rig.software_providers_only():
             for suite in SUITES:
                 measure(suite, args, samples)
-        places = [fairness.measure(name, args) for name in args.places]
     except rig.RunError as error:
         print(f"bench: {error}", file=sys.stderr)
         return 1
@@ -217,6 +216,11 @@ def main() -> int:
     judged = targets.judge(medians_by_row) if "roxe" in args.drivers else []
     if judged:
         targets.print_table(judged)
+    # A flood on rxe may take the guest down, so the figures so far leave it first.
+    sys.stdout.flush()
+    if args.json:
+        write_json(samples, judged, [], args)
+    places = fairness.measure(args)
     for place in places:
         place.print_tables()
     if args.json:

@@ -16,7 +16,7 @@ Copies are not counted: memcpy cannot be probed, and small ones are inlined.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -82,8 +82,8 @@ def suite(place: str, build: Callable[[], AbstractContextManager[rig.Link]]) -> 
     @contextmanager
     def probed() -> Iterator[Probed]:
         rig.compiled("traffic")  # while that is still quick
-        with build() as link, ExitStack() as stack:
-            yield Probed(link, [stack.enter_context(probe()) for probe in PROBES.values()])
+        with build() as link, tracing.armed(*(probe() for probe in PROBES.values())) as tallies:
+            yield Probed(link, tallies)
 
     rows = [
         Row(f"count/{place}-{size_name(size)}-{what}", Metric.PER_MESSAGE)

@@ -192,13 +192,15 @@ def _cell(figure: float | None, digits: int = 1) -> str:
     return "-" if figure is None else f"{figure:.{digits}f}"
 
 
-def measure(name: str, args: argparse.Namespace) -> Place:
-    place = Place(name)
-    with PLACES[name](9000) as link:
-        for driver in (driver for driver in DRIVERS if driver in args.drivers):
+def measure(args: argparse.Namespace) -> list[Place]:
+    """rxe comes last, since a link of its that will not go would keep roxe from having one."""
+    places = [Place(name) for name in args.places]
+    for driver in (driver for driver in DRIVERS if driver in args.drivers):
+        for place in places:
             try:
-                place.measure(link, driver, args)
-            except (rig.RunError, OSError) as error:
+                with PLACES[place.name](9000) as link:
+                    place.measure(link, driver, args)
+            except rig.FAILURES as error:
                 place.note(f"{driver}: FAILED: {error}")
                 place.failed = True
-    return place
+    return places

@@ -31,12 +31,10 @@ class Watched:
 
 @contextmanager
 def _watched() -> Iterator[Watched]:
-    with (
-        rig.dummy(9000) as link,
-        tracing.callbacks("workqueue/workqueue_execute_start") as work,
-        tracing.callbacks("timer/timer_expire_entry", "timer/hrtimer_expire_entry") as timers,
-    ):
-        yield Watched(link, work, timers)
+    work = tracing.callbacks("workqueue/workqueue_execute_start")
+    timers = tracing.callbacks("timer/timer_expire_entry", "timer/hrtimer_expire_entry")
+    with rig.dummy(9000) as link, tracing.armed(work, timers) as tallies:
+        yield Watched(link, *tallies)
 
 
 def _busy_nanoseconds() -> int:

@@ -5,8 +5,10 @@ import functools
 import ipaddress
 import itertools
 import json
+import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -24,6 +26,10 @@ _ports = itertools.count(20000)
 
 class RunError(Exception):
     """A command failed or did not end."""
+
+
+#: What a single run may fail with, while the others go on.
+FAILURES = (RunError, OSError, subprocess.TimeoutExpired)
 
 
 def tail(output: str) -> str:
@@ -61,6 +67,31 @@ def software_providers_only() -> Iterator[None]:
             yield
         finally:
             run("umount", str(providers))
+
+
+@contextmanager
+def warnings_noted(driver: str) -> Iterator[None]:
+    """Print the kernel warnings of a rival, and keep them off the console, where they fail the run.
+
+    Anything graver still goes there, and a warning with roxe in its call trace is an error.
+    """
+    printk = Path("/proc/sys/kernel/printk")
+    levels, text = printk.read_text(), ""
+    with open("/dev/kmsg", "rb", buffering=0) as log:
+        os.set_blocking(log.fileno(), False)
+        log.seek(0, os.SEEK_END)
+        printk.write_text("4")
+        try:
+            yield
+        finally:
+            printk.write_text(levels)
+            while record := log.read(8192):
+                text += record.decode(errors="replace").partition(";")[2]
+            for line in text.splitlines():
+                if line.startswith("WARNING:"):
+                    print(f"{driver}: {line}", file=sys.stderr)
+    if "[roxe]" in text:
+        raise RunError(f"the kernel's log names roxe:\n{text}")
 
 
 @dataclass(frozen=True)
@@ -124,6 +155,8 @@ class Link:
     def devices(self, driver: str) -> Iterator[None]:
         """Put a device of the driver on each end."""
         with ExitStack() as stack:
+            if driver != "roxe":
+                stack.enter_context(warnings_noted(driver))
             for end in self.ends:
                 end.run("rdma", "link", "add", end.device, "type", driver, "netdev", end.netdev)
                 stack.callback(end.run, "rdma", "link", "del", end.device)

@@ -4,7 +4,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 import rig
@@ -19,6 +19,32 @@ def _append(file: Path, line: str) -> None:
     """Give a command to tracefs, where truncation would undo the earlier ones."""
     with open(os.open(file, os.O_WRONLY), "wb", buffering=0) as control:
         control.write(line.encode())
+
+
+@contextmanager
+def _one_cpu() -> Iterator[None]:
+    with ExitStack() as undo:
+        for switch in Path("/sys/devices/system/cpu").glob("cpu[1-9]*/online"):
+            switch.write_text("0")
+            undo.callback(switch.write_text, "1")
+        yield
+
+
+@contextmanager
+def armed(*probes: AbstractContextManager[Tally]) -> Iterator[list[Tally]]:
+    """Switch probes on, and later off, with only one CPU online.
+
+    Switching patches the kernel's text through a passing int3. An emulated CPU that translates
+    the code at that moment may keep the int3, and then dies of it.
+    """
+    with ExitStack() as stack:
+        with _one_cpu():
+            tallies = [stack.enter_context(probe) for probe in probes]
+        try:
+            yield tallies
+        finally:
+            with _one_cpu():
+                stack.close()
 
 
 @contextmanager
