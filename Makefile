@@ -30,7 +30,7 @@ deb: ## build the DKMS package, in build/
 run: ## set everything up, boot a guest and show the driver working
 	@ROXE_LISTS=base scripts/vm --timeout 900 python3 tools/testing/bench/demo.py </dev/null
 
-test: ## set everything up, then run lint and the tests; PARTS=all adds the debug kernel
+test: ## set everything up, then run lint and the tests; PARTS=all is for a release
 	@scripts/test $(PARTS)
 
 test-install: ## test each way of installing, in clean roots that are then booted

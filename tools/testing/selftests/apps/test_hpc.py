@@ -9,6 +9,7 @@ from apps.traffic import carries
 from support.command import run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["rc_verbs", "ud_verbs"])
 def test_ucx_perftest(route, transport):
     def listens(_):
@@ -22,6 +23,7 @@ def test_ucx_perftest(route, transport):
     assert (deltas["ack_deferred"] > 0) == (transport == "rc_verbs")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("endpoint", ["msg", pytest.param("rdm", marks=pytest.mark.long)])
 def test_fi_pingpong(route, endpoint):
     with carries(route, to_server=10 * 65536, to_client=10 * 65536):
@@ -36,6 +38,7 @@ def alltoall(tmp_path_factory):
     return program
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_mpi_alltoall(local_route, alltoall):
     # Each of two ranks sends 256 KiB to each of the two on the other device.

@@ -3,10 +3,12 @@
 
 import re
 
+import pytest
 from apps.recipes import APPLICATIONS
 from support.command import listens_on_tcp
 
 
+@pytest.mark.slow
 def test_node_exporter_reads_the_device(lab):
     route = lab.same_host()
     device = route.client

@@ -27,6 +27,7 @@ FLOOR = Counter(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("path", ["same-host", pytest.param("loopback", marks=pytest.mark.long)])
 def test_suite(route):

@@ -109,6 +109,7 @@ def test_as_many_members_of_a_group_as_advertised(host):
     assert [qp.attach("ff0e::1") for qp in qps] == [0] * limit + [errno.EINVAL]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["239.9.{}.{}", pytest.param("ff0e::{}:{}", marks=LONG)])
 def test_as_many_groups_as_advertised(host, family):
     limit, qp = advertised(host, "max_mcast_grp"), Qp(host, Type.UD)
@@ -116,6 +117,7 @@ def test_as_many_groups_as_advertised(host, family):
     assert results == [0] * limit + [errno.EINVAL]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["same-host", pytest.param("wire", marks=LONG)])
 def test_a_message_of_2_gib(connect):
     a, b = connect(sge=32, timeout=22)

@@ -78,6 +78,7 @@ def test_the_port_follows_its_netdev_and_qps_survive(lab):
         assert Event.GID_CHANGE in host.wait_events()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("removal", ["link", "netdev", "module"])
 def test_removal_with_programs_running(alone, lab, path, removal):
     route = lab.wire() if path == "wire" else lab.same_host()

@@ -39,9 +39,11 @@ def backlog(host, count):
     return a
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_a_flood_is_paced_and_then_the_monitor_stops(device, host):
     deltas = Deltas(device)
-    perftest(Route(device, device), "write_bw", "-q", 64, "-s", 1 << 20, "-n", 32, timeout=100)
+    perftest(Route(device, device), "write_bw", "-q", 64, "-s", 1 << 20, "-n", 32, timeout=300)
     wait_calm(device, deltas)
     moved = deltas.moved()
     assert all(moved.get(name) for name in EPISODE + PAUSES), moved

@@ -71,6 +71,7 @@ def test_rdma_rxe_is_kept_out_until_roxe_goes(alone, lab, kernel_log):
     assert drivers() == ["rxe"]
 
 
+@pytest.mark.slow
 def test_the_snippet_leads_rxes_commands_to_roxe(snippet, lab):
     run(*adding(lab.netdev()))
     run("modprobe", "rdma_rxe")

@@ -56,6 +56,7 @@ def test_a_failing_reg_mr(rules, route):
     assert rules.hits() == [1]
 
 
+@pytest.mark.slow
 @same_host
 @pytest.mark.timeout(300)
 def test_nvme_reconnects(rules, route, kernel_log):

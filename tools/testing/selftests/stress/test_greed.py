@@ -47,6 +47,7 @@ def sleep_beside(form, load, route, counter, cpus):
     assert got["cpus"] == cpus and got["longest_ms"] < form.limit(5, 1)
 
 
+@pytest.mark.slow
 @forms("path", "wire", ["same-host", "wire"])
 @pytest.mark.parametrize(
     "load, counter",
@@ -56,6 +57,7 @@ def test_a_greedy_process(form, route, cpus, load, counter):
     sleep_beside(form, lambda: form.start("greed", route, 0, load), route, counter, cpus)
 
 
+@pytest.mark.slow
 @forms("ip", 6, [4, 6])
 def test_a_flood_of_reads(form, facing, cpus, ip):
     route, peer = facing

@@ -3,6 +3,7 @@
 
 import contextlib
 
+import pytest
 from apps.nvme import nvme_host, nvme_target
 from apps.traffic import wire_in_one_namespace
 from support.command import run
@@ -23,6 +24,7 @@ def memory_short(directory):
         run("umount", directory)
 
 
+@pytest.mark.slow
 def test_nvme_makes_progress(form, lab, path, tmp_path):
     route = wire_in_one_namespace(lab) if path == "wire" else lab.same_host()
     job = ["--name=short", "--rw=randwrite", "--bs=64k", f"--loops={form.size(1, 16)}", "--thread"]

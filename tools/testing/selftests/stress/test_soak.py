@@ -5,6 +5,7 @@ import collections
 import time
 from dataclasses import replace
 
+import pytest
 from support.memory import kernel_memory
 from support.wait import wait_until
 from wire.traffic import pin_neighbours, qdisc
@@ -12,6 +13,7 @@ from wire.traffic import pin_neighbours, qdisc
 BAD_LINK = "netem loss 0.5% duplicate 0.5% delay 1ms reorder 2% limit 10000"
 
 
+@pytest.mark.slow
 def test_soak(form, lab):
     route, totals = lab.wire(), collections.Counter()
     pin_neighbours(route.client.netdev, route.server.netdev)

@@ -6,6 +6,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from support.command import Process
 from support.lab import Lab, Route, unload
 from support.memory import kernel_memory
@@ -66,6 +67,7 @@ def strike(form, dice):
             unload("roxe")
 
 
+@pytest.mark.slow
 def test_surroundings(form, alone):
     dice, rounds = random.Random(form.seed), form.size(2, 100)
     strike(form, dice)

@@ -148,6 +148,7 @@ def test_a_batch_that_is_split_further_on_is_valid_roce(lab, ip):
     assert all(len(packet) <= 1500 and packet[-4:] == icrc(packet) for packet in packets)
 
 
+@pytest.mark.slow
 @both_versions
 def test_rxe_takes_batches(lab, ip):
     near, far = lab.veth(lab.netns(), lab.netns())

@@ -58,6 +58,7 @@ def rarer_packets(route):
         assert qp.attempt(send(source)) == Status.RNR_RETRY_EXC_ERR
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["wire"])
 def test_tshark_decodes_everything_without_complaint(route, tmp_path):
     file = tmp_path / "capture"

@@ -46,6 +46,7 @@ def test_port_is_bound_only_while_the_namespace_has_a_link(lab):
     assert bound(netns) == BOTH
 
 
+@pytest.mark.slow
 def test_port_that_rxe_holds_is_refused_until_it_is_free(lab):
     netns = lab.netns()
     ours, theirs = lab.veth(netns, netns)
@@ -93,6 +94,7 @@ def flooding(route):
             yield
 
 
+@pytest.mark.slow
 def test_deleting_a_namespace_under_traffic_removes_its_link(lab):
     route = lab.wire()
     with flooding(route):
@@ -102,6 +104,7 @@ def test_deleting_a_namespace_under_traffic_removes_its_link(lab):
     wait_until(lambda: not route.server.debugfs.exists(), "the device to be freed")
 
 
+@pytest.mark.slow
 def test_moving_a_netdev_under_traffic_removes_its_link(lab):
     route, new_home = lab.wire(), lab.netns()
     moved = route.server.netdev
@@ -135,6 +138,7 @@ def exclusive_lab(unplugged, driver):
     set_mode("shared")
 
 
+@pytest.mark.slow
 def test_exclusive_mode_keeps_a_device_in_its_netdevs_namespace(exclusive_lab):
     lab = exclusive_lab
     netdevs = lab.veth(lab.netns(), lab.netns())

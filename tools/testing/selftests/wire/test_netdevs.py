@@ -59,10 +59,12 @@ def test_link_local(route):
     rping(local, 6, scope=[f"%{end.netdev.name}" for end in ends])
 
 
+@pytest.mark.slow
 def test_bridge(stacked):
     works(stacked("link add upper type bridge", "link set lower master upper up"), cm=6)
 
 
+@pytest.mark.slow
 def test_bond_and_its_failover(stacked):
     route = stacked(
         "link add upper type bond mode active-backup",
@@ -82,6 +84,7 @@ def test_bond_and_its_failover(stacked):
         assert deltas["local_ack_timeout_err"] > 0
 
 
+@pytest.mark.slow
 def test_vlan_is_served_from_its_parent(lab):
     parents, ends = lab.wire(), []
     for host, device in enumerate((parents.client, parents.server), 1):
