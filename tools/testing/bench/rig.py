@@ -84,12 +84,14 @@ def warnings_noted(driver: str) -> Iterator[None]:
         try:
             yield
         finally:
-            printk.write_text(levels)
             while record := log.read(8192):
                 text += record.decode(errors="replace").partition(";")[2]
             for line in text.splitlines():
                 if line.startswith("WARNING:"):
                     print(f"{driver}: {line}", file=sys.stderr)
+            if "WARNING:" in text:
+                time.sleep(2)  # the console's thread applies the level when it reaches a message
+            printk.write_text(levels)
     if "[roxe]" in text:
         raise RunError(f"the kernel's log names roxe:\n{text}")
 
