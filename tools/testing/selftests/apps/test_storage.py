@@ -21,6 +21,7 @@ def test_nvme_verify(local_route):
     assert "err= 0" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resets", [1, pytest.param(20, marks=pytest.mark.long)])
 @pytest.mark.timeout(300)
 def test_nvme_reset_under_load(local_route, resets, kernel_log):
@@ -40,6 +41,7 @@ def test_nvme_reset_under_load(local_route, resets, kernel_log):
     assert len(kernel_log.lines(r"creating \d+ I/O queues")) == 1 + resets
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["same-host", "loopback"])
 @pytest.mark.timeout(300)
 @pytest.mark.skipif(DEBUG_KERNEL, reason="the debug kernel has no SCSI")
@@ -62,6 +64,7 @@ def test_srp_verify(route, kernel_log):
         assert "err= 0" in fio.wait()
 
 
+@pytest.mark.slow
 def test_nfs(route, tmp_path):
     # The server's mounts must outlast its recipe, which `ip netns exec` would not let them.
     route = Route(client=route.server, server=route.client)
