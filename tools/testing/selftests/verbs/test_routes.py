@@ -133,7 +133,7 @@ def test_a_request_that_outlasts_a_stall_runs_once(connect, route, path, stall_o
 
 @pytest.fixture
 def in_order():
-    """lo reorders the packets that different CPUs send."""
+    """lo reorders the packets that different CPUs send, and each CPU has its own IP routes."""
     with on_first_cpu():
         yield
 
@@ -196,6 +196,7 @@ def holding(host, address):
         wait_until(lambda: host.device.find_gid(address) is None, f"the GID of {address} to go")
 
 
+@pytest.mark.usefixtures("in_order")
 @pytest.mark.parametrize("move", ["away", "home"])
 @pytest.mark.parametrize(
     ("kind", "ip"),
