@@ -118,7 +118,7 @@ def test_every_operation_on_a_bad_link(route, ip, devices):
 @everywhere
 def test_rping_on_a_bad_link(route, ip):
     with bad_link(route):
-        rping(route, ip, count=4, size=16_000)
+        rping(route, ip, count=4, size=16_000, lossy=True)
 
 
 @pytest.mark.slow

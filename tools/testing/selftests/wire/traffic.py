@@ -9,7 +9,7 @@ import struct
 from dataclasses import replace
 from pathlib import Path
 
-from support.command import Process, rdma, run, run_pair
+from support.command import Process, rdma, run
 from support.device import Netdev
 from support.lab import Route, inside
 from support.names import GRH, Status, Type
@@ -130,7 +130,7 @@ def exchange(route, ip=4, rounds=1, size=2500, datagrams=True, **values):
             assert inbox[GRH : GRH + 99].data == source[:99].data
 
 
-def rping(route, ip=4, count=2, size=3000, scope=("", "")):
+def rping(route, ip=4, count=2, size=3000, scope=("", ""), lossy=False):
     """Connect through rdma_cm, and let rping verify what it reads and writes."""
     words = ["rping", "-V", "-C", count, "-S", size, "-p", next(ports)]
     address = route.server.address(ip)
@@ -140,13 +140,12 @@ def rping(route, ip=4, count=2, size=3000, scope=("", "")):
         found = rdma("resource", "show", "cm_id", netns=route.server.netns)
         return any(cm.get("pid") == process.pid and cm["state"] == "LISTEN" for cm in found)
 
-    _, output = run_pair(
-        [*words, "-s", "-a", address + scope[1]],
-        [*words, "-c", "-v", "-a", address + scope[0]],
-        ready=listens,
-        server_netns=route.server.netns,
-        client_netns=route.client.netns,
-    )
+    with Process(*words, "-s", "-a", address + scope[1], netns=route.server.netns) as server:
+        server.wait_for(listens)
+        output = run(*words, "-c", "-v", "-a", address + scope[0], netns=route.client.netns)
+        # The client leaves at once, and so cannot repeat its request to disconnect if that is lost.
+        if not lossy:
+            server.wait()
     assert output.count("ping data: rdma-ping-") == count, output
 
 
