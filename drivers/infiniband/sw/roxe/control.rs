@@ -4,12 +4,10 @@
 
 mod faults;
 
-use self::faults::FaultsFile;
 use crate::{
     engine::{
         Engine,
-        Qp,
-        State, //
+        Qp, //
     },
     prelude::*, //
 };
@@ -20,7 +18,8 @@ use core::{
 use kernel::{
     module::ModuleMetadata,
     seq_file::SeqFile,
-    seq_print, //
+    seq_print,
+    str::CString, //
 };
 use roxe_kernel::debugfs::{
     Dir,
@@ -30,6 +29,7 @@ use roxe_proto::pacing::Setting;
 
 #[derive(Clone, Copy)]
 enum Subject {
+    Faults,
     LoopbackPackets,
     Qps,
     Pacing(Setting),
@@ -37,6 +37,7 @@ enum Subject {
 }
 
 const TOP: &[(&CStr, Subject)] = &[
+    (c"faults", Subject::Faults),
     (c"loopback_packets", Subject::LoopbackPackets),
     (c"qps", Subject::Qps),
 ];
@@ -58,6 +59,7 @@ const PACING: &[(&CStr, Subject)] = &[
 struct DeviceFile<M> {
     _module: PhantomData<fn() -> M>,
     engine: Arc<Engine>,
+    directory: CString,
     name: &'static CStr,
     subject: Subject,
 }
@@ -88,6 +90,7 @@ impl<M: ModuleMetadata + 'static> File for DeviceFile<M> {
     fn show(&self, out: &SeqFile) {
         let engine = &self.engine;
         let number = match self.subject {
+            Subject::Faults => return faults::show(engine, out),
             Subject::LoopbackPackets => engine.port.loopback_packets.load(Relaxed).into(),
             Subject::Pacing(setting) => engine.fifo.law().get(setting),
             Subject::Probability => engine.fifo.law().probability(),
@@ -108,6 +111,7 @@ impl<M: ModuleMetadata + 'static> File for DeviceFile<M> {
     fn store(&self, text: Result<&[u8]>) -> Result {
         let engine = &self.engine;
         match self.subject {
+            Subject::Faults => faults::store(engine, &self.directory, text),
             Subject::LoopbackPackets => self.store_number(text?, |number| match number {
                 0 | 1 => {
                     engine.port.loopback_packets.store(number == 1, Relaxed);
@@ -129,15 +133,7 @@ fn describe(qp: &Qp, out: &SeqFile) {
         Service::Uc => "UC",
         Service::Ud => "UD",
     };
-    let state = match state {
-        State::Reset => "RESET",
-        State::Init => "INIT",
-        State::Rtr => "RTR",
-        State::Rts => "RTS",
-        State::Sqd => "SQD",
-        State::Sqe => "SQE",
-        State::Err => "ERR",
-    };
+    let state = state.name();
     seq_print!(
         out,
         "qp={} type={service} state={state} peer={} sq_psn={} unacked_psn={} rq_psn={} \
@@ -165,15 +161,13 @@ pub(crate) fn create<M: ModuleMetadata + 'static>(
     name: &CStr,
 ) -> Result<KVec<Arc<Dir>>> {
     let mut dirs = KVec::new();
-    for (name, files) in [(name, TOP), (c"pacing", PACING)] {
-        let mut dir = Dir::new(name, Some(parent));
-        if dirs.is_empty() {
-            dir.add(c"faults", FaultsFile::<M>::new(engine, name)?)?;
-        }
+    for (directory, files) in [(name, TOP), (c"pacing", PACING)] {
+        let mut dir = Dir::new(directory, Some(parent));
         for &(name, subject) in files {
             let file = DeviceFile::<M> {
                 _module: PhantomData,
                 engine: engine.clone(),
+                directory: directory.try_into()?,
                 name,
                 subject,
             };

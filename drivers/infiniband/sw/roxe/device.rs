@@ -25,7 +25,6 @@ use roxe_kernel::{
     rdma::{
         CounterName,
         GidEntry,
-        Link,
         Mad, //
     },
 };

@@ -41,12 +41,9 @@ use kernel::{
         WorkItem, //
     },
 };
-use roxe_kernel::{
-    rdma::Link,
-    sync::{
-        self,
-        WorkQueue, //
-    },
+use roxe_kernel::sync::{
+    self,
+    WorkQueue, //
 };
 use roxe_proto::pacing::{
     Law,

@@ -46,11 +46,7 @@ use crate::{
 };
 use roxe_kernel::{
     net::Skb,
-    rdma::Link,
-    sync::{
-        Table,
-        WorkQueue, //
-    },
+    sync::WorkQueue, //
 };
 
 /// The first number for QPs other than the GSI one. InfiniBand reserves the lowest.

@@ -26,9 +26,7 @@ use roxe_proto::faults::{
     self,
     Action,
     Entry,
-    Interest,
     Occasion,
-    Op,
     Subject, //
 };
 
@@ -139,7 +137,7 @@ impl Rules {
     }
 
     fn note(&self, action: Action) {
-        self.port.counters.port.add(Counter::InjectedFaults, 1);
+        self.port.count(Counter::InjectedFaults);
         trace::fault(&self.port.link, 0, action.name());
     }
 }

@@ -6,9 +6,12 @@
 
 use crate::{
     prelude::*,
-    uapi::depth::OverLimit, //
+    uapi::depth::{
+        Kind,
+        OverLimit,
+        Shape, //
+    },
 };
-use roxe_kernel::rdma::Link;
 
 /// The READs and atomics that a QP may have outstanding, in each direction.
 pub(crate) const MAX_READS: u32 = 128;
@@ -63,7 +66,7 @@ impl Limits {
     }
 
     /// Returns the error for a request beyond a limit, and tells dynamic debug which.
-    pub(crate) fn refuse(&self, over: OverLimit) -> Error {
+    fn refuse(&self, over: OverLimit) -> Error {
         self.link.debug(format_args!("refused: {over}"));
         EINVAL
     }
@@ -71,6 +74,14 @@ impl Limits {
     /// Refuses `asked` if it is above the limit called `name`.
     pub(crate) fn check(&self, name: &'static str, limit: u32, asked: u32) -> Result {
         OverLimit::check(name, limit, asked).map_err(|over| self.refuse(over))
+    }
+
+    /// Returns the smallest ring that holds so much. Only a QP's own queues may be empty.
+    pub(crate) fn shape(&self, kind: Kind, entries: u32, sges: u32, inline: u32) -> Result<Shape> {
+        if entries == 0 && matches!(kind, Kind::Completion | Kind::SharedReceive) {
+            return Err(EINVAL);
+        }
+        Shape::new(kind, entries, sges, inline).map_err(|over| self.refuse(over))
     }
 
     /// Counts an object if it is a user's, or fails with `EINVAL`.

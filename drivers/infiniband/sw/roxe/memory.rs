@@ -28,7 +28,6 @@ use roxe_kernel::{
         Range,
         RangeMut, //
     },
-    rdma::Sge,
     sync::{
         Gate,
         Recent, //

@@ -34,15 +34,12 @@ use crate::{
         Stats, //
     },
 };
-use roxe_kernel::{
-    net::{
-        self,
-        Flow,
-        Frame,
-        Skb,
-        Undelivered, //
-    },
-    rdma::Link, //
+use roxe_kernel::net::{
+    self,
+    Flow,
+    Frame,
+    Skb,
+    Undelivered, //
 };
 use roxe_proto::route::Destination;
 
@@ -131,7 +128,7 @@ impl Port {
             return;
         }
         if !active {
-            self.counters.port.add(Counter::LinkDowned, 1);
+            self.count(Counter::LinkDowned);
         }
         self.link.dispatch(match active {
             true => ib::IB_EVENT_PORT_ACTIVE,
@@ -139,7 +136,12 @@ impl Port {
         });
     }
 
-    /// Returns the way to count what belongs to no QP.
+    /// Counts one event that belongs to no QP, in any context.
+    pub(crate) fn count(&self, counter: Counter) {
+        self.counters.port.add(counter, 1);
+    }
+
+    /// Returns the quick way to count what belongs to no QP.
     pub(crate) fn stats<'a>(&'a self, bh: &'a Bh) -> Stats<'a> {
         self.counters.port.stats(&self.link, Qpn::default(), bh)
     }

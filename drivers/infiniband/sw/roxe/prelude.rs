@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What nearly every file of the driver takes from the crates below it.
+//! What many files of the driver take from the crates below it.
 
 pub(crate) use kernel::{
     prelude::*,
@@ -24,14 +24,30 @@ pub(crate) use kernel::{
 pub(crate) use roxe_kernel::{
     rdma::{
         self,
-        verbs as ib, //
+        verbs as ib,
+        Completion,
+        Events,
+        Link,
+        QpAttributes,
+        QpChange,
+        Sge,
+        UserData,
+        WrId, //
     },
     sync::{
         peek,
         Bh,
-        SpinLockBh, //
+        SpinLockBh,
+        Table, //
     },
     system,
     trace, //
 };
-pub(crate) use roxe_proto::prelude::*;
+pub(crate) use roxe_proto::{
+    faults::{
+        Interest,
+        Op, //
+    },
+    prelude::*,
+    route::Route, //
+};

@@ -26,7 +26,7 @@
 //! 1. The RTNL, and mutexes.
 //! 2. A QP's send lock. No one holds two.
 //! 3. A QP's receive lock. No one holds two.
-//! 4. The gates of keys, which readers may nest in any order. No one closes a gate from inside one.
+//! 4. The gates of keys, which accesses may nest in any order. No one inside one waits for any.
 //! 5. Any one of: a QP's timer, its pager, its held packets, its fault ordinals, the multicast
 //!    groups, and the IRQ-safe locks of a kernel consumer's send queue, a receive queue, a CQ, a
 //!    region's staged pages, the GID table, the carrier, the fault rules and the doorbell FIFO.

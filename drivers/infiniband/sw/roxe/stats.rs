@@ -7,11 +7,7 @@ pub(crate) mod performance;
 
 use crate::prelude::*;
 use roxe_kernel::{
-    rdma::{
-        Completion,
-        CounterName,
-        Link, //
-    },
+    rdma::CounterName,
     sync::{
         LocalCounters,
         PerCpuCounters, //
@@ -159,8 +155,7 @@ impl Stats<'_> {
             0 => return,
             _ if packets == packet.run.packets => packet,
             _ => {
-                let run = packet.run.slice(0, packets, mtu);
-                part = Packet { run, ..*packet };
+                part = packet.slice(0, packets, mtu);
                 &part
             }
         };

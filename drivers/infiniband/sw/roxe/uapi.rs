@@ -16,8 +16,7 @@ use crate::prelude::*;
 use kernel::uaccess::UserSlice;
 use roxe_kernel::rdma::{
     verbs,
-    Device,
-    UserData, //
+    Device, //
 };
 
 /// The stock rxe provider drives any device with this ID and version.

@@ -18,14 +18,9 @@ use crate::{
 /// Two of our own send windows. Beyond that, a reliable peer resends.
 const MAX_PACKETS: usize = 512;
 
-struct Waiting {
-    packet: Packet,
-    bytes: KVec<u8>,
-    _charge: Option<Charge>,
-}
-
+/// The packets, each with its payload and its place within the device's limit.
 #[derive(Default)]
-pub(super) struct Backlog(KVec<KBox<Waiting>>);
+pub(super) struct Backlog(KVec<KBox<(Packet, KVec<u8>, Option<Charge>)>>);
 
 impl Backlog {
     pub(super) fn is_empty(&self) -> bool {
@@ -43,8 +38,7 @@ impl Backlog {
         mtu: Mtu,
     ) {
         for index in first..whole.run.packets {
-            let run = whole.run.slice(index, 1, mtu);
-            let pushed = self.push(turn, Packet { run, ..*whole }, payload, mtu.span(index));
+            let pushed = self.push(turn, whole.slice(index, 1, mtu), payload, mtu.span(index));
             pushed.unwrap_or_else(|_| turn.stats.add(Counter::DropBacklog, 1));
         }
     }
@@ -64,7 +58,7 @@ impl Backlog {
         // faults within the device cost a timeout.
         let from_wire = matches!(payload, Payload::Packet(..) | Payload::Middles(..));
         let limits = &turn.qp.engine.limits;
-        let _charge = limits.charge(Resource::Backlog, from_wire || !self.is_empty())?;
+        let charge = limits.charge(Resource::Backlog, from_wire || !self.is_empty())?;
         let flags = GFP_NOWAIT | __GFP_NOWARN;
         let mut bytes = KVec::zeroed(packet.run.len as usize, flags)?;
         let mut rest = bytes.as_mut_slice();
@@ -75,12 +69,8 @@ impl Backlog {
             piece.read(part).ok_or(AccessError::Later)
         });
         copied.map_err(|_| EFAULT)?;
-        let waiting = Waiting {
-            packet,
-            bytes,
-            _charge,
-        };
-        Ok(self.0.push(KBox::new(waiting, flags)?, flags)?)
+        let waiting = KBox::new((packet, bytes, charge), flags)?;
+        Ok(self.0.push(waiting, flags)?)
     }
 
     /// Offers the packets to `take` in order, for as long as it returns that it has dealt with one.
@@ -90,7 +80,7 @@ impl Backlog {
         turn: &Turn<'_>,
         mut take: impl FnMut(&Packet, &Payload<'_>) -> u32,
     ) -> Result<(), Stop> {
-        while let Some(Waiting { packet, bytes, .. }) = self.0.first().map(|first| &**first) {
+        while let Some((packet, bytes, _)) = self.0.first().map(|first| &**first) {
             if turn.is_over() {
                 return Err(Stop::Worker);
             }

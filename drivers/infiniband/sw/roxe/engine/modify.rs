@@ -7,7 +7,6 @@ use crate::{
     limits::MAX_READS,
     prelude::*, //
 };
-use roxe_kernel::rdma::QpChange;
 use roxe_proto::responder::Reply;
 
 /// The state of a QP, with the values of `enum ib_qp_state`.
@@ -29,6 +28,11 @@ impl State {
         [Reset, Init, Rtr, Rts, Sqd, Sqe, Err]
             .get(code as usize)
             .copied()
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        let names = ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"];
+        names.get(self as usize).unwrap_or(&"")
     }
 
     /// Returns whether sends may be posted.

@@ -59,13 +59,7 @@ use kernel::{
         WorkItem, //
     },
 };
-use roxe_kernel::{
-    rdma::{
-        Events,
-        QpChange, //
-    },
-    sync::RcuCell, //
-};
+use roxe_kernel::sync::RcuCell;
 
 /// The most turns that a doorbell gives its QP, while the workers are busy with other owners.
 const OWN_TURNS: u32 = 8;
@@ -261,7 +255,7 @@ impl Qp {
             return Ok(());
         }
         send.modify(self, change, &prepared, to);
-        recv.modify(self, change, prepared.replies, &send);
+        recv.modify(self, change, prepared, &send);
         self.set_state(to);
         drop((recv, send));
         drop(bh);

@@ -7,6 +7,7 @@ mod host;
 use self::host::Host;
 use super::{
     backlog::Backlog,
+    modify::Prepared,
     send::SendSide,
     turn::{
         Due,
@@ -34,19 +35,12 @@ use crate::{
     queue::Receive,
     stats::Direction, //
 };
-use roxe_kernel::rdma::{
-    QpAttributes,
-    QpChange, //
-};
-use roxe_proto::{
-    responder::{
-        Config,
-        Host as _,
-        Reply,
-        Responder,
-        Response, //
-    },
-    route::Route, //
+use roxe_proto::responder::{
+    Config,
+    Host as _,
+    Reply,
+    Responder,
+    Response, //
 };
 
 /// What the receive lock guards.
@@ -106,20 +100,14 @@ impl RecvSide {
     }
 
     /// Follows a change that the send side has taken.
-    pub(super) fn modify(
-        &mut self,
-        qp: &Qp,
-        change: &QpChange,
-        replies: Option<KVec<Reply>>,
-        send: &SendSide,
-    ) {
+    pub(super) fn modify(&mut self, qp: &Qp, change: &QpChange, new: Prepared, send: &SendSide) {
         let (attributes, responder);
         ((attributes, self.mtu, self.path), responder) = (send.connection(), &mut self.responder);
         responder.configure(config(qp.service, self.mtu, attributes));
         if let Some(psn) = change.rq_psn {
             responder.start(Psn::new(psn));
         }
-        if let Some(replies) = replies {
+        if let Some(replies) = new.replies {
             responder.resize_replies(replies);
         }
     }
@@ -165,8 +153,7 @@ impl RecvSide {
         let packet = if mtu == self.mtu {
             packet
         } else {
-            let run = packet.run.slice(0, 1, mtu);
-            single = Packet { run, ..*packet };
+            single = packet.slice(0, 1, mtu);
             &single
         };
         if !turn.admits(packet, self.path.as_ref()) {

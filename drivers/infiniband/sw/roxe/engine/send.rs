@@ -42,12 +42,7 @@ use crate::{
     prelude::*,
     stats::Direction, //
 };
-use roxe_kernel::rdma::{
-    QpAttributes,
-    QpChange, //
-};
 use roxe_proto::{
-    faults::Interest,
     requester::{
         self,
         Config,
@@ -58,8 +53,7 @@ use roxe_proto::{
     },
     route::{
         Choice,
-        Destination,
-        Route, //
+        Destination, //
     },
 };
 
@@ -346,17 +340,15 @@ impl SendSide {
         let memory = turn.memory(qp.domain);
         let payload = fetched.payload(index, outgoing.offset, memory);
         // A message with a bad key anywhere sends nothing, however it is cut into runs.
-        let readable = match run.first && !run.last {
-            true => memory
-                .check_buffer(fetched.sges(index))
-                .map_err(AccessError::Denied),
-            false => Ok(()),
-        };
-        match readable.and_then(|()| payload.check(run.len)) {
-            Ok(()) => {}
-            Err(AccessError::Denied(denial)) => {
-                return self.refuse(turn, index, Cause::LocalKey(denial))
+        let readable = || {
+            if run.first && !run.last {
+                memory.check_buffer(fetched.sges(index))?;
             }
+            payload.check(run.len)
+        };
+        match readable() {
+            Ok(()) => {}
+            Err(AccessError::Denied(key)) => return self.refuse(turn, index, Cause::LocalKey(key)),
             Err(AccessError::Later) => return Err(turn.later()),
         }
 
@@ -372,15 +364,20 @@ impl SendSide {
             followed: !run.last || qp.queues.sq.posted_since(index) > 1,
         };
         let (sent, result) = turn.transmit(wire, &departure);
-        self.requester
-            .sent(&mut self.requests.host(turn), outgoing, sent);
+        self.sent(turn, outgoing, sent);
         result
+    }
+
+    #[inline]
+    fn sent(&mut self, turn: &Turn<'_>, outgoing: &Outgoing, packets: u32) {
+        let host = &mut self.requests.host(turn);
+        self.requester.sent(host, outgoing, packets);
     }
 
     /// Fails a request once all before it have completed. That does not stop the turn.
     fn refuse(&mut self, turn: &Turn<'_>, index: u32, cause: Cause) -> Result<(), Stop> {
-        self.requester
-            .refuse(&mut self.requests.host(turn), index, cause);
+        let host = &mut self.requests.host(turn);
+        self.requester.refuse(host, index, cause);
         Ok(())
     }
 
@@ -398,8 +395,7 @@ impl SendSide {
             let port = turn.port().stats(turn.bh);
             turn.stats.direct(&port, packet, packets, self.mtu);
             port.add(Counter::DropUnknownQp, packets);
-            self.requester
-                .sent(&mut self.requests.host(turn), outgoing, packets);
+            self.sent(turn, outgoing, packets);
             return Ok(());
         };
 
@@ -408,8 +404,7 @@ impl SendSide {
         let payload = fetched.payload(outgoing.index, outgoing.offset, memory);
         let sent = recv.take_run(peer, packet, &payload, self.mtu, &mut self.route);
         turn.stats.direct(&peer.stats, packet, sent, self.mtu);
-        self.requester
-            .sent(&mut self.requests.host(turn), outgoing, sent);
+        self.sent(turn, outgoing, sent);
         if qp.service != Service::Rc {
             return Ok(());
         }
@@ -485,9 +480,8 @@ impl SendSide {
         });
         // Sending from here would let one stream keep the softirq busy, past the FIFO's order.
         turn.end();
-        admitted
-            && (self.route != Route::Packets
-                || self.work(turn, &mut Peer::default()) == Stop::Worker)
+        let direct = self.route != Route::Packets;
+        admitted && (direct || self.work(turn, &mut Peer::default()) == Stop::Worker)
     }
 
     /// Does with the oldest request as the fault rule says that has hit it.

@@ -39,22 +39,14 @@ use roxe_kernel::{
         Frame,
         Undelivered, //
     },
-    rdma::Completion,
     sync::{
         target_of,
         Recent, //
     },
 };
-use roxe_proto::{
-    faults::{
-        Interest,
-        Op, //
-    },
-    requester::{
-        Limit,
-        Wait, //
-    },
-    route::Route, //
+use roxe_proto::requester::{
+    Limit,
+    Wait, //
 };
 
 /// The payload that one turn moves, which bounds how long it holds its locks.

@@ -16,10 +16,7 @@ use kernel::{
         WorkItem, //
     },
 };
-use roxe_kernel::sync::{
-    self,
-    Table, //
-};
+use roxe_kernel::sync;
 
 const FIRST_DELAY_MS: u32 = 1;
 const LAST_DELAY_MS: u32 = 1000;

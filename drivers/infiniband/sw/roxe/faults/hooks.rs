@@ -31,10 +31,8 @@ use roxe_proto::{
     faults::{
         self,
         Action,
-        Interest,
         Message,
         Occasion,
-        Op,
         Ordinals,
         Subject, //
     },

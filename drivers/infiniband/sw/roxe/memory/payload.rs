@@ -17,8 +17,7 @@ use roxe_kernel::{
         Range,
         RangeMut, //
     },
-    net::Skb,
-    rdma::Sge, //
+    net::Skb, //
 };
 use roxe_proto::{
     run::Atomic,

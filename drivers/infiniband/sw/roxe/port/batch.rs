@@ -10,17 +10,14 @@ use roxe_kernel::{
     mem::Range,
     net::Frame, //
 };
-use roxe_proto::{
-    faults::Op,
-    wire::{
-        batch::{
-            self,
-            Layout, //
-        },
-        Invariant,
-        Middle,
-        MAX_HEADERS, //
+use roxe_proto::wire::{
+    batch::{
+        self,
+        Layout, //
     },
+    Invariant,
+    Middle,
+    MAX_HEADERS, //
 };
 
 /// The longest packet that lies in the head of its skb. A head beyond a page is costly to allocate,

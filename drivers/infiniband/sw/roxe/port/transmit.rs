@@ -22,7 +22,6 @@ use roxe_kernel::net::{
     Frame,
     Undelivered, //
 };
-use roxe_proto::faults::Op;
 
 /// The QP that a [`Transmitter`] works for, during one turn.
 pub(crate) trait Sender {

@@ -119,8 +119,8 @@ impl Route {
             return *packet;
         }
         *self = Self::Stalled;
-        let mut run = packet.run.slice(0, taken.saturating_add(1), mtu);
-        run.ack_request = true;
-        Packet { run, ..*packet }
+        let mut sent = packet.slice(0, taken.saturating_add(1), mtu);
+        sent.run.ack_request = true;
+        sent
     }
 }

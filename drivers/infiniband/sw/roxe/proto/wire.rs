@@ -107,6 +107,13 @@ impl Packet {
         writer.finish()
     }
 
+    /// Returns `count` packets of the run, after skipping `skip`.
+    #[must_use]
+    pub fn slice(&self, skip: u32, count: u32, mtu: Mtu) -> Self {
+        let run = self.run.slice(skip, count, mtu);
+        Self { run, ..*self }
+    }
+
     /// Returns the zeros that round the payload up to a multiple of four.
     pub const fn pad(&self) -> u32 {
         self.run.len.wrapping_neg() & 3

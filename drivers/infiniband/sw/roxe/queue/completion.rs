@@ -11,11 +11,7 @@ use crate::{
     },
 };
 use core::mem;
-use roxe_kernel::rdma::{
-    Completion,
-    Events,
-    PollBuffer, //
-};
+use roxe_kernel::rdma::PollBuffer;
 
 /// What the consumer has asked to be told of, in rising order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

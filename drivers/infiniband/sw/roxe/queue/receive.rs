@@ -15,12 +15,7 @@ use crate::{
     },
 };
 use core::mem;
-use roxe_kernel::rdma::{
-    Events,
-    RecvList,
-    Sge,
-    WrId, //
-};
+use roxe_kernel::rdma::RecvList;
 
 /// The receive WQE that a QP has taken.
 pub(crate) struct Receive {

@@ -23,9 +23,7 @@ use roxe_kernel::rdma::{
     Device,
     SendList,
     SendOperands,
-    SendRequest,
-    Sge,
-    WrId, //
+    SendRequest, //
 };
 use roxe_proto::{
     request::{

@@ -6,7 +6,6 @@ use crate::{
     prelude::*,
     uapi::depth::Shape, //
 };
-use roxe_kernel::rdma::Sge;
 
 /// Room for one `H` per entry of a queue, with its SGEs and its inline data.
 pub(super) struct Store<H> {

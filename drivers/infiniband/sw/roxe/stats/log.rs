@@ -5,7 +5,6 @@
 use super::Stats;
 use crate::prelude::*;
 use kernel::fmt::Adapter;
-use roxe_kernel::rdma::WrId;
 use roxe_proto::responder::Event;
 
 /// Reports a request that completed in error. `kind` is its opcode's name, or "RECV".

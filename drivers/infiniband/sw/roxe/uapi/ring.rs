@@ -13,12 +13,7 @@ use super::{
 use crate::prelude::*;
 use roxe_kernel::{
     mem::SharedBuffer,
-    rdma::{
-        verbs::IB_WC_WITH_INVALIDATE,
-        Completion,
-        Sge,
-        WrId, //
-    },
+    rdma::verbs::IB_WC_WITH_INVALIDATE, //
 };
 
 const SLOT_SHIFT: usize = 0;

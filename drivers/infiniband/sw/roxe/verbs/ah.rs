@@ -16,13 +16,9 @@ use crate::{
     uapi::Response, //
 };
 use roxe_kernel::{
-    rdma::{
-        Address,
-        UserData, //
-    },
+    rdma::Address,
     sync::Entry, //
 };
-use roxe_proto::faults::Op;
 
 pub(crate) struct Ah {
     pub(super) path: Path,

@@ -21,11 +21,7 @@ use kernel::{
 };
 use roxe_kernel::{
     mem::SharedBuffer,
-    rdma::UserData,
-    sync::{
-        Entry,
-        Table, //
-    },
+    sync::Entry, //
 };
 
 pub(crate) struct Context {

@@ -17,30 +17,15 @@ use crate::{
     },
     prelude::*,
     queue::CompletionQueue,
-    uapi::depth::{
-        Kind,
-        Shape, //
-    },
+    uapi::depth::Kind, //
 };
-use roxe_kernel::rdma::{
-    Events,
-    PollBuffer,
-    UserData, //
-};
-use roxe_proto::faults::Op;
+use roxe_kernel::rdma::PollBuffer;
 
 pub(crate) struct Cq {
     pub(super) queue: Arc<CompletionQueue>,
     engine: Arc<Engine>,
     offer: CurrentOffer,
     _charge: Option<Charge>,
-}
-
-fn shape(engine: &Engine, entries: u32) -> Result<Shape> {
-    if entries == 0 {
-        return Err(EINVAL);
-    }
-    Shape::new(Kind::Completion, entries, 0, 0).map_err(|over| engine.limits.refuse(over))
 }
 
 impl<D: Device> rdma::Cq<D> for Cq {
@@ -52,7 +37,7 @@ impl<D: Device> rdma::Cq<D> for Cq {
     ) -> Result<(Self, u32)> {
         let engine = device.engine();
         engine.rules.check_call(Op::CreateCq)?;
-        let shape = shape(engine, entries)?;
+        let shape = engine.limits.shape(Kind::Completion, entries, 0, 0)?;
         let charge = engine.limits.charge(Resource::Cq, user.is_some())?;
         let (ring, offer) = context::first_ring(user, shape)?;
         let cq = Self {
@@ -66,7 +51,7 @@ impl<D: Device> rdma::Cq<D> for Cq {
 
     fn resize(&self, entries: u32, user: UserData<'_, D>) -> Result<u32> {
         self.engine.rules.check_call(Op::ResizeCq)?;
-        let shape = shape(&self.engine, entries)?;
+        let shape = self.engine.limits.shape(Kind::Completion, entries, 0, 0)?;
         let (ring, offer) = context::announce_ring(user, shape)?;
         let mut current = self.offer.lock();
         self.queue.replace_ring(ring, entries)?;
@@ -75,10 +60,9 @@ impl<D: Device> rdma::Cq<D> for Cq {
     }
 
     fn poll(&self, buffer: &mut PollBuffer<'_>) {
-        let counters = &self.engine.port.counters.port;
-        counters.add(Counter::Polls, 1);
+        self.engine.port.count(Counter::Polls);
         if !self.queue.poll(buffer) {
-            counters.add(Counter::IdlePolls, 1);
+            self.engine.port.count(Counter::IdlePolls);
         }
     }
 

@@ -28,7 +28,6 @@ use roxe_kernel::{
     },
     sync::Entry, //
 };
-use roxe_proto::faults::Op;
 
 /// A key in the device's table: a region's, or a window's.
 pub(crate) struct Mr {
@@ -41,11 +40,12 @@ pub(crate) struct Mr {
 }
 
 impl Mr {
-    /// Gives a new key to what `backing` makes. The key is free unless there is a `grant`.
+    /// Gives a new key to what `backing` makes. The key is free unless there is a `grant`,
+    /// which is a base, a length and rights.
     pub(super) fn new(
         pd: &Pd,
         resource: Resource,
-        grant: Option<Grant>,
+        grant: Option<(u64, u64, Access)>,
         backing: impl FnOnce() -> Result<Backing>,
     ) -> Result<Self> {
         let charge = pd.charge(resource)?;
@@ -56,7 +56,12 @@ impl Mr {
             Backing::Fast(pages) => Some(pages.staged()),
             _ => None,
         };
-        let grant = grant.map(|grant| Grant { key, ..grant });
+        let grant = grant.map(|(base, len, access)| Grant {
+            key,
+            base,
+            len,
+            access,
+        });
         let mkey = Mkey::new(pd.domain, grant, backing)?;
         entry.fill(mkey.clone())?;
         Ok(Self {
@@ -66,25 +71,6 @@ impl Mr {
             _entry: entry,
             _charge: charge,
         })
-    }
-
-    fn valid(
-        pd: &Pd,
-        (base, len, access): (u64, u64, Access),
-        backing: impl FnOnce() -> Result<Backing>,
-    ) -> Result<Self> {
-        let key = Key::default();
-        Self::new(
-            pd,
-            Resource::Mr,
-            Some(Grant {
-                key,
-                base,
-                len,
-                access,
-            }),
-            backing,
-        )
     }
 }
 
@@ -97,16 +83,14 @@ impl<D: Device> rdma::Mr<D> for Mr {
             // That asks for implicit on-demand paging.
             return Err(EOPNOTSUPP);
         }
-        let base = if access.contains(Access::ZERO_BASED) {
-            0
-        } else {
-            iova
-        };
+        let zero_based = access.contains(Access::ZERO_BASED);
+        let base = if zero_based { 0 } else { iova };
         if len == 0 || start.max(base).checked_add(len).is_none() {
             return Err(EINVAL);
         }
         let (link, start, size) = (&pd.engine.port.link, start as usize, len as usize);
-        Self::valid(pd, (base, len, access), || match on_demand {
+        let grant = Some((base, len, access));
+        Self::new(pd, Resource::Mr, grant, || match on_demand {
             true => OnDemand::new(link, start, size, access.writes()).map(Backing::OnDemand),
             false => Pinned::new(link, start, size, access.writes()).map(Backing::Pinned),
         })
@@ -118,14 +102,14 @@ impl<D: Device> rdma::Mr<D> for Mr {
         if access.intersects(Access::REMOTE) {
             return Err(EOPNOTSUPP);
         }
-        Self::valid(pd, (0, u64::MAX, access), || Ok(Backing::Kernel))
+        let grant = Some((0, u64::MAX, access));
+        Self::new(pd, Resource::Mr, grant, || Ok(Backing::Kernel))
     }
 
     fn allocate(pd: &Pd, pages: u32) -> Result<Self> {
         pd.engine.rules.check_call(Op::AllocMr)?;
-        pd.engine
-            .limits
-            .check("max_fast_reg_page_list_len", MAX_FAST_PAGES, pages)?;
+        let limits = &pd.engine.limits;
+        limits.check("max_fast_reg_page_list_len", MAX_FAST_PAGES, pages)?;
         Self::new(pd, Resource::Mr, None, || {
             PageList::new(pages as usize).map(Backing::Fast)
         })

@@ -12,7 +12,6 @@ use crate::{
     memory::Backing,
     prelude::*, //
 };
-use roxe_proto::faults::Op;
 
 pub(crate) struct Mw(Mr);
 
@@ -20,10 +19,8 @@ impl<D: Device> rdma::Mw<D> for Mw {
     fn create(pd: &Pd, type_2: bool) -> Result<Self> {
         pd.engine.rules.check_call(Op::AllocMw)?;
         let binding = None;
-        Mr::new(pd, Resource::Mw, None, || {
-            Ok(Backing::Window { type_2, binding })
-        })
-        .map(Self)
+        let window = Backing::Window { type_2, binding };
+        Mr::new(pd, Resource::Mw, None, || Ok(window)).map(Self)
     }
 
     fn key(&self) -> u32 {

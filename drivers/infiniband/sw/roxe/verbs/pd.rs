@@ -12,8 +12,6 @@ use crate::{
     memory::Domain,
     prelude::*, //
 };
-use roxe_kernel::rdma::UserData;
-use roxe_proto::faults::Op;
 
 pub(crate) struct Pd {
     pub(super) engine: Arc<Engine>,

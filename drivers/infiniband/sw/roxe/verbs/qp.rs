@@ -24,10 +24,7 @@ use crate::{
     },
     stats::CounterSet,
     uapi::{
-        depth::{
-            Kind,
-            Shape, //
-        },
+        depth::Kind,
         MapInfo,
         Response, //
     },
@@ -35,15 +32,12 @@ use crate::{
 use roxe_kernel::{
     rdma::{
         verbs::QpCapacity,
-        QpAttributes,
-        QpChange,
         QpInit,
         RecvList,
         SendList, //
     },
     sync::Entry, //
 };
-use roxe_proto::faults::Op;
 
 pub(crate) struct Qp {
     qp: Arc<engine::Qp>,
@@ -61,16 +55,9 @@ impl Drop for Qp {
 
 /// Creates the queues of a QP, and tells a user where to map them.
 fn queues(init: &QpInit<'_, impl Device>) -> Result<(Queues, [Option<Offer>; 2])> {
-    let (pd, asked) = (init.pd, init.capacity);
-    let shape = |kind, entries, sges, inline| {
-        Shape::new(kind, entries, sges, inline).map_err(|over| pd.engine.limits.refuse(over))
-    };
-    let send_shape = shape(
-        Kind::Send,
-        asked.max_send_wr,
-        asked.max_send_sge,
-        asked.max_inline_data,
-    )?;
+    let (pd, limits, cap) = (init.pd, &init.pd.engine.limits, init.capacity);
+    let inline = cap.max_inline_data;
+    let send_shape = limits.shape(Kind::Send, cap.max_send_wr, cap.max_send_sge, inline)?;
     let new_ring = |shape| {
         let made = init
             .user
@@ -82,7 +69,7 @@ fn queues(init: &QpInit<'_, impl Device>) -> Result<(Queues, [Option<Offer>; 2])
     let (rq, recv_offer) = match init.srq {
         Some(srq) => (srq.queue.clone(), None),
         None => {
-            let shape = shape(Kind::Receive, asked.max_recv_wr, asked.max_recv_sge, 0)?;
+            let shape = limits.shape(Kind::Receive, cap.max_recv_wr, cap.max_recv_sge, 0)?;
             let (ring, offer) = new_ring(shape)?;
             (RecvQueue::new(shape, ring, pd.domain, None)?, offer)
         }

@@ -19,33 +19,20 @@ use crate::{
     prelude::*,
     queue::RecvQueue,
     uapi::{
-        depth::{
-            Kind,
-            Shape, //
-        },
+        depth::Kind,
         Response, //
     },
 };
 use roxe_kernel::rdma::{
     verbs::SrqAttributes,
-    Events,
-    RecvList,
-    UserData, //
+    RecvList, //
 };
-use roxe_proto::faults::Op;
 
 pub(crate) struct Srq {
     pub(super) queue: Arc<RecvQueue>,
     engine: Arc<Engine>,
     offer: CurrentOffer,
     _charge: Option<Charge>,
-}
-
-fn shape(engine: &Engine, entries: u32, sges: u32) -> Result<Shape> {
-    if entries == 0 {
-        return Err(EINVAL);
-    }
-    Shape::new(Kind::SharedReceive, entries, sges, 0).map_err(|over| engine.limits.refuse(over))
 }
 
 impl<D: Device> rdma::Srq<D> for Srq {
@@ -56,7 +43,8 @@ impl<D: Device> rdma::Srq<D> for Srq {
         user: Option<UserData<'_, D>>,
     ) -> Result<Self> {
         pd.engine.rules.check_call(Op::CreateSrq)?;
-        let shape = shape(&pd.engine, attributes.max_wr, attributes.max_sge)?;
+        let (limits, kind) = (&pd.engine.limits, Kind::SharedReceive);
+        let shape = limits.shape(kind, attributes.max_wr, attributes.max_sge, 0)?;
         let charge = pd.charge(Resource::Srq)?;
         let (ring, offer) = context::first_ring(user, shape)?;
         Ok(Self {
@@ -84,12 +72,10 @@ impl<D: Device> rdma::Srq<D> for Srq {
     ) -> Result {
         self.engine.rules.check_call(Op::ModifySrq)?;
         let mut current = self.offer.lock();
-        let old = self.queue.shape();
-        let new = max_wr.map_or(Ok(old), |entries| shape(&self.engine, entries, old.sges))?;
+        let (limits, kind, old) = (&self.engine.limits, Kind::SharedReceive, self.queue.shape());
+        let new = max_wr.map_or(Ok(old), |entries| limits.shape(kind, entries, old.sges, 0))?;
         let armed = limit.unwrap_or_else(|| self.queue.limit());
-        self.engine
-            .limits
-            .check("the SRQ's max_wr", new.capacity, armed)?;
+        limits.check("the SRQ's max_wr", new.capacity, armed)?;
 
         if let Some(entries) = max_wr {
             let user = user.ok_or(EOPNOTSUPP)?;
@@ -105,11 +91,7 @@ impl<D: Device> rdma::Srq<D> for Srq {
     }
 
     fn post_recv(&self, list: &mut RecvList<'_>) -> Result {
-        self.engine
-            .port
-            .counters
-            .port
-            .add(Counter::RecvDoorbells, 1);
+        self.engine.port.count(Counter::RecvDoorbells);
         self.queue.post(list)
     }
 }

@@ -23,9 +23,7 @@ use crate::{
     },
     stats::log, //
 };
-use roxe_kernel::rdma::Completion;
 use roxe_proto::{
-    faults::Interest,
     responder::{
         self,
         Event,

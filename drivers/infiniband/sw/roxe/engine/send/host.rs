@@ -20,9 +20,7 @@ use crate::{
         SendQueue, //
     },
 };
-use roxe_kernel::rdma::Completion;
 use roxe_proto::{
-    faults::Interest,
     request::Sender,
     requester,
     run::Atomic, //
@@ -111,17 +109,9 @@ impl Host<'_> {
 impl requester::Host for Host<'_> {
     #[inline]
     fn request(&mut self, index: u32) -> Option<Request> {
+        let hidden = self.requests.injection.as_ref().map(|hit| hit.index);
         match self.requests.fetched.get(index) {
-            Some(_)
-                if self
-                    .requests
-                    .injection
-                    .as_ref()
-                    .is_some_and(|hit| hit.index == index) =>
-            {
-                None
-            }
-            Some(wqe) => Some(wqe.request),
+            Some(wqe) => (hidden != Some(index)).then_some(wqe.request),
             None => self.fetch(index),
         }
     }
