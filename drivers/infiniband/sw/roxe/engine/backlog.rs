@@ -18,9 +18,11 @@ use crate::{
 /// Two of our own send windows. Beyond that, a reliable peer resends.
 const MAX_PACKETS: usize = 512;
 
-/// The packets, each with its payload and its place within the device's limit.
+/// A packet, its payload, and its place within the device's limit.
+type Waiting = (Packet, KVec<u8>, Option<Charge>);
+
 #[derive(Default)]
-pub(super) struct Backlog(KVec<KBox<(Packet, KVec<u8>, Option<Charge>)>>);
+pub(super) struct Backlog(KVec<KBox<Waiting>>);
 
 impl Backlog {
     pub(super) fn is_empty(&self) -> bool {

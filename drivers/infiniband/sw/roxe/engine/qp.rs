@@ -112,6 +112,8 @@ pub(crate) struct Qp {
     pub(super) collects_from: Atomic<u32>,
     /// Whether that QP has responses that were not there at the last call. Set under its lock.
     pub(super) responses_wait: Atomic<bool>,
+    /// Whether the event that says why the QP has failed is still to be raised.
+    pub(super) unreported: Atomic<bool>,
     /// This and `hooks` are rarely used, and lie apart so that the rest fits into 1 KiB.
     pub(super) pager: Pin<KBox<Pager>>,
     pub(crate) hooks: Pin<KBox<Hooks>>,
@@ -173,6 +175,7 @@ impl Qp {
             heard_request: Atomic::new(false),
             collects_from: Atomic::new(0),
             responses_wait: Atomic::new(false),
+            unreported: Atomic::new(false),
             pager,
             hooks,
             links <- ListLinks::new(),

@@ -223,7 +223,8 @@ impl RecvSide {
                 return Err(Stop::Worker);
             }
         }
-        if !core::mem::replace(&mut self.flushed, true) {
+        // The last WQE is reported after the error. Whoever reports that then gives another turn.
+        if !qp.unreported.load(Acquire) && !core::mem::replace(&mut self.flushed, true) {
             if shared {
                 turn.owe(Due::Event(ib::IB_EVENT_QP_LAST_WQE_REACHED));
             } else if qp.is_user() {

@@ -341,6 +341,9 @@ impl<'a> Turn<'a> {
         ] {
             if is(Due::Event(event)) {
                 queues.events.raise(bh, event);
+                if !matches!(event, ib::IB_EVENT_COMM_EST | ib::IB_EVENT_SQ_DRAINED) {
+                    self.qp.unreported.store(false, Release);
+                }
             }
         }
         for queue in [Queue::Send, Queue::Receive] {
@@ -394,13 +397,14 @@ impl Sender for Turn<'_> {
 
 impl Target for Turn<'_> {
     fn fail(&self, event: Option<ib::Event>) {
-        if self.qp.state() != State::Err {
-            self.qp.set_state(State::Err);
-            self.owe(Due::Turn);
-        }
         if let Some(event) = event {
+            self.qp.unreported.store(true, Relaxed);
             self.owe(Due::Event(event));
+        } else if self.qp.state() == State::Err {
+            return;
         }
+        self.qp.set_state(State::Err);
+        self.owe(Due::Turn);
     }
 
     fn overrun(&self, queue: Queue) {
