@@ -8,6 +8,8 @@ from apps.recipes import APPLICATIONS
 from apps.traffic import carries
 from support.command import listens_on_cm
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("kind", ["uc", "srq"])
 def test_pingpong(route, kind):

@@ -14,7 +14,7 @@ from support.verbs import Qp, join, refused
 
 PAGE = (CHECKOUT / "Documentation/troubleshooting.rst").read_text()
 
-pytestmark = pytest.mark.parametrize("path", ["wire"])
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("path", ["wire"])]
 
 
 def test_gids_of_different_ip_versions(client, server):

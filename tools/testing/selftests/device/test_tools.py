@@ -7,6 +7,8 @@ import pytest
 from support.command import run
 from support.tools import perftest, pingpong, rping
 
+pytestmark = pytest.mark.slow
+
 both_families = pytest.mark.parametrize("ip", [4, 6])
 COUNTERS = {
     "send": "rdma_recvs",

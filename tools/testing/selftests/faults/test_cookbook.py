@@ -10,6 +10,8 @@ from apps.recipes import Page
 from support.command import listens_on_cm, listens_on_tcp
 from wire.traffic import on_first_cpu
 
+pytestmark = pytest.mark.slow
+
 COOKBOOK = Page("faults.rst")
 wire = pytest.mark.parametrize("path", ["wire"])
 same_host = pytest.mark.parametrize("path", ["same-host"])
@@ -56,7 +58,6 @@ def test_a_failing_reg_mr(rules, route):
     assert rules.hits() == [1]
 
 
-@pytest.mark.slow
 @same_host
 @pytest.mark.timeout(300)
 def test_nvme_reconnects(rules, route, kernel_log):

@@ -11,6 +11,8 @@ from support.verbs import Qp, join
 from wire.packets import NAK_ACCESS, RNR, UC, Opcode, parse
 from wire.traffic import exchange, frames_in, hosts, qdisc, rping, tcpdump
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def looped(lab):
@@ -58,7 +60,6 @@ def rarer_packets(route):
         assert qp.attempt(send(source)) == Status.RNR_RETRY_EXC_ERR
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("path", ["wire"])
 def test_tshark_decodes_everything_without_complaint(route, tmp_path):
     file = tmp_path / "capture"

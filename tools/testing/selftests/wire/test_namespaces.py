@@ -13,6 +13,8 @@ from support.lab import Lab, Route, inside, load
 from support.wait import wait_until
 from wire.traffic import exchange, ports, rping
 
+pytestmark = pytest.mark.slow
+
 BOTH = ["0.0.0.0:4791", "[::]:4791"]
 
 
@@ -46,7 +48,6 @@ def test_port_is_bound_only_while_the_namespace_has_a_link(lab):
     assert bound(netns) == BOTH
 
 
-@pytest.mark.slow
 def test_port_that_rxe_holds_is_refused_until_it_is_free(lab):
     netns = lab.netns()
     ours, theirs = lab.veth(netns, netns)
@@ -94,7 +95,6 @@ def flooding(route):
             yield
 
 
-@pytest.mark.slow
 def test_deleting_a_namespace_under_traffic_removes_its_link(lab):
     route = lab.wire()
     with flooding(route):
@@ -104,7 +104,6 @@ def test_deleting_a_namespace_under_traffic_removes_its_link(lab):
     wait_until(lambda: not route.server.debugfs.exists(), "the device to be freed")
 
 
-@pytest.mark.slow
 def test_moving_a_netdev_under_traffic_removes_its_link(lab):
     route, new_home = lab.wire(), lab.netns()
     moved = route.server.netdev
@@ -138,7 +137,6 @@ def exclusive_lab(unplugged, driver):
     set_mode("shared")
 
 
-@pytest.mark.slow
 def test_exclusive_mode_keeps_a_device_in_its_netdevs_namespace(exclusive_lab):
     lab = exclusive_lab
     netdevs = lab.veth(lab.netns(), lab.netns())

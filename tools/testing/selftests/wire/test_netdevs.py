@@ -12,6 +12,8 @@ from support.requests import send
 from support.verbs import Qp, join
 from wire.traffic import at_address, exchange, hosts, ip_batch, qdisc, rping
 
+pytestmark = pytest.mark.slow
+
 SUBNET = 0xF001
 
 
@@ -59,12 +61,10 @@ def test_link_local(route):
     rping(local, 6, scope=[f"%{end.netdev.name}" for end in ends])
 
 
-@pytest.mark.slow
 def test_bridge(stacked):
     works(stacked("link add upper type bridge", "link set lower master upper up"), cm=6)
 
 
-@pytest.mark.slow
 def test_bond_and_its_failover(stacked):
     route = stacked(
         "link add upper type bond mode active-backup",
@@ -84,7 +84,6 @@ def test_bond_and_its_failover(stacked):
         assert deltas["local_ack_timeout_err"] > 0
 
 
-@pytest.mark.slow
 def test_vlan_is_served_from_its_parent(lab):
     parents, ends = lab.wire(), []
     for host, device in enumerate((parents.client, parents.server), 1):

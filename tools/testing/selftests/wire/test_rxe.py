@@ -9,6 +9,8 @@ from support.command import Process, listens_on_tcp
 from support.lab import Lab, Route
 from wire.traffic import exchange, keep_order, pin_neighbours, ports, qdisc, rping
 
+pytestmark = pytest.mark.slow
+
 ORDERED_BAD_LINK = "netem loss 2% duplicate 2% delay 1ms"
 BAD_LINK = f"{ORDERED_BAD_LINK} reorder 5%"
 
@@ -91,14 +93,12 @@ def test_rping(route, ip):
     rping(route, ip)
 
 
-@pytest.mark.slow
 @mostly
 @pytest.mark.parametrize("kind", ["rc", "uc", "ud", "srq"])
 def test_pingpong(route, ip, kind):
     pingpong(route, ip, kind, count=6, size=1000 if kind == "ud" else 5000)
 
 
-@pytest.mark.slow
 @mostly
 @pytest.mark.parametrize("operation", ["send", "write", "read", "atomic"])
 def test_perftest(route, ip, operation):
@@ -114,21 +114,18 @@ def test_every_operation_on_a_bad_link(route, ip, devices):
     assert moved & {"completer_retry_err", "duplicate_request"}, "the link lost nothing"
 
 
-@pytest.mark.slow
 @everywhere
 def test_rping_on_a_bad_link(route, ip):
     with bad_link(route):
         rping(route, ip, count=4, size=16_000, lossy=True)
 
 
-@pytest.mark.slow
 @mostly
 def test_pingpong_on_a_bad_link(route, ip):
     with bad_link(route):
         pingpong(route, ip, "rc", count=10, size=16_384, lossy=True)
 
 
-@pytest.mark.slow
 @mostly
 @pytest.mark.parametrize("operation", ["write", "read"])
 def test_perftest_on_a_bad_link(route, ip, operation):

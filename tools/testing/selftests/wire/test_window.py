@@ -11,6 +11,8 @@ from wire.packets import NAK_SEQUENCE, PSN_MASK, RNR
 from wire.peer import MTU, P, ack
 from wire.traffic import keep_order, qdisc, switched
 
+pytestmark = pytest.mark.slow
+
 WIDEST, NARROWEST, ACK_INTERVAL = 256, 16, 64
 
 
