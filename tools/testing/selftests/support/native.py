@@ -56,7 +56,8 @@ def program(source: str) -> Path:
 
     Compiling is slow under emulation, so scripts/selftests does it first, in $ROXE_PROGRAMS.
     """
-    output = os.environ.get("ROXE_PROGRAMS", "/run/programs")
-    built = Path(output, source).with_suffix("")
-    run("make", "-C", Path(__file__).parents[1], f"O={output}", built, timeout=300)
+    ready = os.environ.get("ROXE_PROGRAMS")
+    built = Path(ready or "/run/programs", source).with_suffix("")
+    if not ready:
+        run("make", "-C", Path(__file__).parents[1], "O=/run/programs", built, timeout=300)
     return built
