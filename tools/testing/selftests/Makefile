@@ -3,8 +3,8 @@
 
 MAKEFLAGS += --no-builtin-rules
 
-all: $(patsubst %.c,$(O)/%,$(filter-out apps/%,$(wildcard */*.c)))
+all: $(patsubst %.c,$(O)/%,$(filter-out apps/%,$(wildcard */*.c */*/*.c)))
 
-$(O)/%: %.c $(wildcard */*.h)
+$(O)/%: %.c $(wildcard */*.h */*/*.h)
 	mkdir -p $(@D)
 	gcc -Wall -Werror -o $@ $< -Wl,--as-needed -libverbs -lrdmacm

@@ -18,6 +18,10 @@ from support.wait import SLOWDOWN, wait_until
 
 type Word = str | int | Path
 
+NOBODY = 65534
+#: The words that run the command after them with no privilege.
+AS_NOBODY = ("setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups")
+
 
 class Process:
     """A program in the background. Leaving its `with` block kills it and its children."""

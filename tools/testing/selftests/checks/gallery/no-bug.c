@@ -1,0 +1,149 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Habits of correct programs that look like the bugs beside this file. None may be reported. */
+#include "gallery.h"
+#include <sys/wait.h>
+
+#define MANY 4
+
+static struct ibv_mr *near, *far;
+
+static void one_buffer_for_many_receives(struct connection qp)
+{
+	fill(near, 1);
+	for (int i = 0; i < MANY; i++) {
+		post_receive(qp.server, far);
+		post_send(qp.client, near, IBV_SEND_SIGNALED);
+	}
+	for (int i = 0; i < MANY; i++) {
+		complete(qp.client->send_cq);
+		complete(qp.server->recv_cq);
+	}
+	expect(holds(far, 1));
+}
+
+static void many_reads_into_one_buffer(struct connection qp)
+{
+	fill(far, 2);
+	for (int i = 1; i <= MANY; i++)
+		post_read(qp.client, near, far, i == MANY ? IBV_SEND_SIGNALED : 0);
+	complete(qp.client->send_cq);
+	expect(holds(near, 2));
+}
+
+/* Inline data is copied during the post, and needs no key. */
+static void reuse_after_an_inline_send(struct connection qp)
+{
+	struct ibv_mr *small = must(ibv_reg_mr(client.pd, near->addr, INLINE_BYTES, 0));
+
+	fill(near, 3);
+	post_receive(qp.server, far);
+	post_send(qp.client, small, IBV_SEND_INLINE | IBV_SEND_SIGNALED);
+	fill(near, 0);
+	succeed(ibv_dereg_mr(small));
+	complete(qp.client->send_cq);
+	complete(qp.server->recv_cq);
+	expect(*(char *)far->addr == 3);
+}
+
+/* The reply proves that the request has been read. */
+static void reuse_after_the_reply(struct connection qp)
+{
+	struct ibv_mr *request = buffer(&client);
+
+	for (int i = 1; i <= MANY; i++) {
+		post_receive(qp.server, far);
+		post_receive(qp.client, NULL);
+		fill(request, i);
+		post_send(qp.client, request, 0);
+		complete(qp.server->recv_cq);
+		expect(holds(far, i));
+		post_send(qp.server, NULL, 0);
+		complete(qp.client->recv_cq);
+	}
+	fill(request, 0);
+	succeed(ibv_dereg_mr(request));
+}
+
+static void expect_to_write(struct connection qp, struct ibv_mr *source, char byte)
+{
+	fill(source, byte);
+	post_write(qp.client, source, far, IBV_SEND_SIGNALED);
+	complete(qp.client->send_cq);
+	expect(holds(far, byte));
+}
+
+static void protect_and_fork(struct connection qp)
+{
+	pid_t child;
+
+	must(!mprotect(near->addr, size, PROT_READ));
+	must(!mprotect(near->addr, size, PROT_READ | PROT_WRITE));
+	expect_to_write(qp, near, 5);
+
+	child = fork();
+	if (!child) {
+		fill(near, 0);
+		_exit(0);
+	}
+	expect_to_write(qp, near, 6);
+	must(waitpid(child, NULL, 0) == child);
+}
+
+static void map_the_same_pages_again(struct connection qp)
+{
+	int file = memfd_create("shared", 0), rights = PROT_READ | PROT_WRITE;
+	struct ibv_mr *shared;
+
+	must(!ftruncate(file, size));
+	shared = register_at(&client, mmap(NULL, size, rights, MAP_SHARED, file, 0));
+	must(mmap(shared->addr, size, rights, MAP_SHARED | MAP_FIXED, file, 0) == shared->addr);
+	expect_to_write(qp, shared, 7);
+}
+
+static void leave_receives_at_teardown(struct connection qp)
+{
+	struct ibv_qp_attr closing = { .qp_state = IBV_QPS_ERR };
+	struct ibv_mr *inbox = buffer(&server);
+
+	for (int i = 0; i < MANY; i++)
+		post_receive(qp.server, inbox);
+	succeed(ibv_dereg_mr(inbox));
+	succeed(ibv_modify_qp(qp.server, &closing, IBV_QP_STATE));
+	expect(next_completion(qp.server->recv_cq).status == IBV_WC_WR_FLUSH_ERR);
+	succeed(ibv_destroy_qp(qp.server));
+}
+
+/* A slot is free once its completion has been read, though the CQ learns so only afterwards. */
+static void refill_a_full_queue_while_polling(void)
+{
+	struct ibv_cq_init_attr_ex attr = { .cqe = DEPTH };
+	struct ibv_cq_ex *cq = must(ibv_create_cq_ex(client.context, &attr));
+	struct connection qp = connect_qps(.send_depth = MANY, .send_cq = ibv_cq_ex_to_cq(cq));
+
+	for (int i = 0; i < MANY; i++)
+		post_write(qp.client, near, far, IBV_SEND_SIGNALED);
+	for (int i = 0; i < 2 * MANY; i++) {
+		while (ibv_start_poll(cq, &(struct ibv_poll_cq_attr) {}) == ENOENT)
+			sched_yield();
+		expect(cq->status == IBV_WC_SUCCESS);
+		if (i < MANY)
+			post_write(qp.client, near, far, IBV_SEND_SIGNALED);
+		ibv_end_poll(cq);
+	}
+}
+
+static void example(void)
+{
+	struct connection qp = connect_qps();
+
+	near = buffer(&client);
+	far = buffer(&server);
+	one_buffer_for_many_receives(qp);
+	many_reads_into_one_buffer(qp);
+	reuse_after_an_inline_send(qp);
+	reuse_after_the_reply(qp);
+	protect_and_fork(qp);
+	map_the_same_pages_again(qp);
+	leave_receives_at_teardown(qp);
+	refill_a_full_queue_while_polling();
+}
