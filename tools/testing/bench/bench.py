@@ -6,6 +6,8 @@ different one first each round. The table gives the medians, and how many times
 better roxe is than each of the others. The limit/ rows show what one CPU can do.
 A second table sets roxe's figures against its targets.
 
+In the check/ rows, roxe's programs run under `roxe check`.
+
 The sweep/ rows, which sweep.py plots, run only for a part that starts with "sweep".
 
 The fair/ rows run three victims beside a flood. They have tables of their own, and

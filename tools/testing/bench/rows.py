@@ -42,6 +42,11 @@ def _wire(mtu: int) -> list[Suite[rig.Link]]:
     ]
 
 
+def _checked(place: str) -> list[Trial[rig.Link]]:
+    cases = (("write", Metric.BW, 64 * KIB), ("send", Metric.LAT, 64))
+    return [Stream(*case, checked=True).trial(f"check/{place}-", ("roxe", "rxe")) for case in cases]
+
+
 def _sweep(place: str, drivers: tuple[str, ...]) -> dict[Stream, Trial[rig.Link]]:
     sizes = (64, KIB, 4 * KIB, 16 * KIB, 64 * KIB, MIB)
     streams = (
@@ -55,6 +60,9 @@ SUITES: list[Suite[Any]] = [
     _device(),
     *_wire(9000),
     *_wire(1500),
+    Suite(one_device, _checked("device")),
+    Suite(jumbo_veth, _checked("veth9000")),
+    Suite(partial(rig.veth, 1500), _checked("veth1500")),
     Suite(one_device, [storage.NVME]),
     Suite(one_device, [scaling.pairs(64, Metric.RATE), scaling.pairs(64 * KIB, Metric.BW)]),
     Suite(one_device, list(SWEEP["device"].values())),

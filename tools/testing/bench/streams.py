@@ -18,6 +18,8 @@ class Stream:
     verb: str
     metric: Metric
     size: int
+    #: Whether both ends run under `roxe check`, where the driver is roxe.
+    checked: bool = False
 
     def trial(self, prefix: str, drivers: tuple[str, ...]) -> Trial[rig.Link]:
         """TCP has only one way to move data, so it stands in the write rows alone."""
@@ -29,9 +31,9 @@ class Stream:
         if driver == "tcp":
             return [self._qperf(link, seconds)]
         with link.devices(driver):
-            return [self._perftest(link, seconds)]
+            return [self._perftest(link, driver, seconds)]
 
-    def _perftest(self, link: rig.Link, seconds: int) -> float:
+    def _perftest(self, link: rig.Link, driver: str, seconds: int) -> float:
         if self.metric is Metric.LAT:
             iterations = min(LATENCY_ITERATIONS, LATENCY_BYTES // self.size)
             command = [f"ib_{self.verb}_lat", "-n", str(iterations)]
@@ -40,6 +42,8 @@ class Stream:
             if self.size == MIB:
                 command += ["-t", "16"]  # or posting alone could fill the timed second
         command += ["-F", "-s", str(self.size)]
+        if self.checked and driver == "roxe":
+            command = ["roxe", "check", "--seed", "1", "--", *command]
         if link.server != link.client:
             output = link.verbs_pair(*command)
         else:  # siw connects only through rdma_cm

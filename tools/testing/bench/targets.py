@@ -64,6 +64,8 @@ def _of_row(
             yield ahead(2, "rxe")
         case ["veth9000" | "veth1500", _, "bw", _]:
             yield ahead(3, "rxe")
+        case ["check", _, _, "bw", _]:
+            yield ahead(1, "rxe")
         case ["nvme", *_]:
             yield ahead(2, "rxe", "siw")
         case ["pairs", "two", size]:
