@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
-"""What `make run` shows: stock tools on roxe, and the counters that their traffic moves."""
+"""What `make run` shows: stock tools on roxe, the counters that they move, and a bug caught."""
 
+import subprocess
 import sys
 import textwrap
 
@@ -9,6 +10,7 @@ from streams import perftest_column
 from trial import Metric
 
 DRIVER = "roxe"
+BUG = "send-buffer-changed"
 
 
 def step(title: str) -> None:
@@ -79,11 +81,36 @@ def lossy_wire() -> list[str]:
         return show_counters(link.client, at_client) + show_counters(link.server, at_server)
 
 
+def catch_a_bug() -> None:
+    step(f"gcc tools/testing/selftests/checks/gallery/{BUG}.c: it clears a buffer too early")
+    program = rig.compiled(f"../selftests/checks/gallery/{BUG}")
+    with rig.dummy(9000) as link, link.devices(DRIVER):
+        arguments = ["64", link.client.device, link.client.gid_index()]
+
+        step(f"./{BUG}: the bug stays hidden")
+        show(rig.run(program, *arguments))
+
+        step(f"roxe check ./{BUG} --fixed: the corrected program passes")
+        show(rig.run("roxe", "check", program, "--fixed", *arguments))
+
+        step(f"roxe check ./{BUG}: the bug is caught")
+        checked = subprocess.run(
+            ["roxe", "check", program, *arguments],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        show(checked.stdout)
+        if not checked.returncode or f"roxe: {BUG}:" not in checked.stdout:
+            raise rig.RunError("roxe check missed the bug")
+
+
 def main() -> None:
     try:
         step(f"modprobe {DRIVER}")
         rig.run("modprobe", DRIVER)
         unmoved = one_device() + lossy_wire()
+        catch_a_bug()
     except rig.RunError as error:
         sys.exit(f"FAILED: {error}")
     if unmoved:

@@ -49,8 +49,9 @@ def run(*command: str) -> str:
 
 @functools.cache
 def compiled(name: str) -> str:
-    """Build one of the C programs in this directory, and return its path."""
-    program, source = Path(tempfile.mkdtemp(), name), Path(__file__).with_name(f"{name}.c")
+    """Build a C program, named from this directory, and return its path."""
+    source = Path(__file__).parent / f"{name}.c"
+    program = Path(tempfile.mkdtemp(), source.stem)
     run("gcc", "-O1", "-Wall", "-o", str(program), str(source), "-libverbs")
     return str(program)
 
