@@ -31,3 +31,15 @@ pub(crate) fn module_is_present(name: &CStr) -> bool {
         !found.is_null()
     }
 }
+
+/// Returns the namespace whose capabilities it takes to trace the current task, if that is not
+/// dumpable. It is valid until the task's next `execve`.
+pub(crate) fn undumpable_in() -> Option<*mut kernel::bindings::user_namespace> {
+    // SAFETY: Only a task's own `execve` replaces its state, and a volatile load is how the kernel
+    // reads the flag.
+    unsafe {
+        let state = bindings::roxe_current_exec_state();
+        let dumpable = (&raw const (*state).dumpable).read_volatile();
+        (dumpable != bindings::TASK_DUMPABLE_OWNER).then(|| (*state).user_ns.cast())
+    }
+}

@@ -10,6 +10,7 @@ mod on_demand;
 mod pinned;
 mod range;
 mod shared;
+mod watched;
 
 pub use self::{
     fast::{
@@ -25,6 +26,10 @@ pub use self::{
         Word, //
     },
     shared::SharedBuffer,
+    watched::{
+        Mapping,
+        Watched, //
+    },
 };
 
 use kernel::prelude::*;

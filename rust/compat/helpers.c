@@ -1,8 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0
 
+#include <linux/sched/exec_state.h>
 #include <rdma/ib_umem.h>
+#include <rdma/uverbs_ioctl.h>
 
 struct ib_umem *roxe_umem_get(struct ib_device *device, unsigned long addr, size_t len, int access)
 {
 	return ib_umem_get_va(device, addr, len, access);
+}
+
+const struct task_exec_state *roxe_current_exec_state(void)
+{
+	return rcu_dereference_protected(current->exec_state, true);
+}
+
+const struct uverbs_attr_bundle_hdr *roxe_udata_bundle(struct ib_udata *udata)
+{
+	return &rdma_udata_to_uverbs_attr_bundle(udata)->hdr;
 }

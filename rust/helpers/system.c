@@ -1,13 +1,29 @@
 // SPDX-License-Identifier: GPL-2.0
 
+#include <linux/cred.h>
 #include <linux/module.h>
 #include <linux/notifier.h>
 #include <linux/random.h>
-#include <linux/sched.h>
+#include <linux/sched/signal.h>
 
 void roxe_task_comm(char *comm, const struct task_struct *task)
 {
 	strscpy_pad(comm, task->comm, TASK_COMM_LEN);
+}
+
+struct pid *roxe_task_tgid(struct task_struct *task)
+{
+	return task_tgid(task);
+}
+
+const struct cred *roxe_override_creds(const struct cred *cred)
+{
+	return override_creds(cred);
+}
+
+void roxe_revert_creds(const struct cred *cred)
+{
+	revert_creds(cred);
 }
 
 u32 roxe_random(void)

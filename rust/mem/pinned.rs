@@ -86,6 +86,16 @@ impl Pinned {
         }
     }
 
+    /// Returns the address of each page in the direct map.
+    pub(super) fn pages(&self) -> &[usize] {
+        &self.pages
+    }
+
+    /// Returns where the memory starts in its first page.
+    pub(super) fn start(&self) -> usize {
+        self.start
+    }
+
     /// Returns `len` bytes from `offset` on, if the memory has them.
     #[inline]
     pub fn range(&self, offset: usize, len: usize) -> Option<Range<'_>> {
