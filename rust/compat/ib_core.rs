@@ -36,6 +36,36 @@ pub(crate) unsafe fn odp_pfn(odp: *mut bindings::ib_umem_odp, index: usize) -> c
     unsafe { *(*odp).map.pfn_list.add(index) }
 }
 
+/// Returns whether a user has asked for an object's destruction. When the core cleans up after a
+/// context, it passes a bundle that has neither an ioctl's method nor a write's request.
+///
+/// # Safety
+///
+/// `udata` is null, or what a destroy callback was given.
+pub(crate) unsafe fn is_command(udata: *mut bindings::ib_udata) -> bool {
+    if udata.is_null() {
+        return false;
+    }
+    // SAFETY: By the safety requirements, since the core keeps each `udata` in a bundle.
+    unsafe {
+        let bundle = bindings::roxe_udata_bundle(udata);
+        !(*bundle).method_elm.is_null() || (*bundle).ucore.inlen != 0
+    }
+}
+
+/// Returns the name that a user has given a CQ. The core's private object starts with the public.
+///
+/// # Safety
+///
+/// `cq` is valid, and its creation has finished.
+pub(crate) unsafe fn cq_user_handle(cq: *mut bindings::ib_cq) -> Option<u64> {
+    // SAFETY: By the safety requirements. A user's object outlives the CQ.
+    unsafe {
+        let object = (*cq).uobject.cast::<bindings::ib_uobject>();
+        (!object.is_null()).then(|| (*object).user_handle)
+    }
+}
+
 /// Registers a link type, or fails with `EBUSY` if its name is taken.
 ///
 /// The core does not say whether it took the type, and unregistering one that it refused oopses.

@@ -47,6 +47,11 @@ struct ib_ucontext *roxe_udata_context(struct ib_udata *udata)
 	return rdma_udata_to_uverbs_attr_bundle(udata)->context;
 }
 
+struct ib_ucontext *roxe_udata_file_context(struct ib_udata *udata)
+{
+	return ib_uverbs_get_ucontext(rdma_udata_to_uverbs_attr_bundle(udata));
+}
+
 struct ib_udata *roxe_bundle_udata(struct uverbs_attr_bundle *bundle)
 {
 	return &bundle->driver_udata;

@@ -43,7 +43,7 @@ pub trait Pd<D: Device>: Sized + Send + Sync {
     fn create(device: &Arc<D>, user: Option<UserData<'_, D>>) -> Result<Self>;
 }
 
-type ContextObject<D> = Object<bindings::ib_ucontext, <D as Device>::Context>;
+pub(super) type ContextObject<D> = Object<bindings::ib_ucontext, <D as Device>::Context>;
 pub(super) type PdObject<D> = Object<bindings::ib_pd, <D as Device>::Pd>;
 
 /// The driver's own part of a user's command.

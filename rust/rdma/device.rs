@@ -48,6 +48,7 @@ use core::{
     ptr, //
 };
 use kernel::{
+    error::from_err_ptr,
     module::ModuleMetadata,
     prelude::*,
     sync::{
@@ -124,8 +125,10 @@ pub trait Device: Sized + Send + Sync + 'static {
     /// Returns the node GUID.
     fn guid(&self) -> [u8; 8];
 
-    /// Returns the limits and capabilities.
-    fn attributes(&self) -> DeviceAttributes;
+    /// Returns the limits and capabilities, for a context or for everyone.
+    ///
+    /// The core answers all but a user's extended query from the latter.
+    fn attributes(&self, context: Option<&Self::Context>) -> DeviceAttributes;
 
     /// Returns the state of the port. The lengths of its tables are filled in afterwards.
     fn port_attributes(&self) -> PortAttributes;
@@ -257,10 +260,16 @@ unsafe extern "C" fn dealloc_driver<D: Device>(raw: *mut bindings::ib_device) {
 unsafe extern "C" fn query_device<D: Device>(
     raw: *mut bindings::ib_device,
     attributes: *mut DeviceAttributes,
-    _: *mut bindings::ib_udata,
+    udata: *mut bindings::ib_udata,
 ) -> c_int {
-    // SAFETY: By the contract.
-    unsafe { attributes.write(data::<D>(raw).attributes()) };
+    // SAFETY: By the contract. A user's query has a context, but no object that would have put
+    // that into its bundle.
+    unsafe {
+        let context = (!udata.is_null()).then(|| bindings::roxe_udata_file_context(udata));
+        let context = context.and_then(|context| from_err_ptr(context).ok());
+        let context = context.map(|context| context::ContextObject::<D>::get(context));
+        attributes.write(data::<D>(raw).attributes(context));
+    }
     0
 }
 

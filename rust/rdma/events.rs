@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     bindings,
+    compat::ib_core,
     sync::{
         Bh,
         SpinLockBh, //
@@ -124,6 +125,17 @@ impl Events {
             Some(Target::Cq(cq, _)) => Some(unsafe { (*cq).res.id }),
             _ => None,
         }
+    }
+
+    /// Returns the name that a user has given a CQ which a QP has used.
+    pub fn cq_user_handle(&self) -> Option<u64> {
+        let bh = Bh::disable();
+        let target = self.target.lock(&bh);
+        let Some(Target::Cq(cq, true)) = *target else {
+            return None;
+        };
+        // SAFETY: The CQ is live while we hold the lock, and was finished before a QP got it.
+        unsafe { ib_core::cq_user_handle(cq) }
     }
 
     /// Waits for a running handler, and lets no other start.

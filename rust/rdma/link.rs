@@ -97,6 +97,9 @@ impl_has_work! {
 }
 
 impl Link {
+    /// The room for a device's name.
+    pub const MAX_NAME: usize = bindings::IB_DEVICE_NAME_MAX as usize;
+
     /// # Safety
     ///
     /// `raw` is a valid device.
@@ -115,6 +118,15 @@ impl Link {
 
     pub(crate) fn as_raw(&self) -> *mut bindings::ib_device {
         self.raw
+    }
+
+    /// Returns the device's name, padded with zeros. During a rename it may be a mix of both.
+    pub fn name(&self) -> [u8; Self::MAX_NAME] {
+        // SAFETY: By the invariant we hold the device.
+        let mut name = unsafe { (&raw const (*self.raw).name).read_volatile() };
+        let rest = name.iter_mut().skip_while(|byte| **byte != 0);
+        rest.for_each(|byte| *byte = 0);
+        name
     }
 
     /// Has the device unregistered soon. Works in any context, any number of times.

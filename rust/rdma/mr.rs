@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     bindings,
+    compat::ib_core,
     mem::ScatterList, //
 };
 use kernel::{
@@ -40,7 +41,9 @@ pub trait Mr<D: Device>: Sized + Send + Sync {
     fn map(&self, list: ScatterList<'_>) -> Result;
 
     /// Ends all access, or refuses to. The region is dropped unless this fails.
-    fn deregister(&self) -> Result;
+    ///
+    /// `asked` says that a user calls, and not a kernel consumer or the clean-up after a context.
+    fn deregister(&self, asked: bool) -> Result;
 }
 
 /// A memory window.
@@ -158,14 +161,16 @@ unsafe extern "C" fn map_mr_sg<D: Device>(
 /// The contract.
 unsafe extern "C" fn dereg_mr<D: Device>(
     mr: *mut bindings::ib_mr,
-    _: *mut bindings::ib_udata,
+    udata: *mut bindings::ib_udata,
 ) -> c_int {
     // SAFETY: By the contract. `new_mr` allocated the MR, and the core forgets it on success.
     status(unsafe {
-        MrObject::<D>::get(mr).deregister().map(|()| {
-            drop(MrObject::<D>::take(mr));
-            drop(KBox::from_raw(mr.cast::<MrObject<D>>()));
-        })
+        MrObject::<D>::get(mr)
+            .deregister(ib_core::is_command(udata))
+            .map(|()| {
+                drop(MrObject::<D>::take(mr));
+                drop(KBox::from_raw(mr.cast::<MrObject<D>>()));
+            })
     })
 }
 

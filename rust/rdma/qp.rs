@@ -46,6 +46,8 @@ use kernel::{
 
 /// What a new QP is made of.
 pub struct QpInit<'a, D: Device> {
+    /// The device.
+    pub device: &'a D,
     /// The `enum ib_qp_type`: RC, UC, UD or GSI.
     pub kind: u32,
     /// The protection domain.
@@ -271,6 +273,7 @@ unsafe extern "C" fn create_qp<D: Device>(
         WithEvents::create(raw, Target::Qp(raw), |events| {
             let srq = (!init.srq.is_null()).then(|| SrqObject::<D>::data(init.srq));
             let qp = D::Qp::create(QpInit {
+                device: device::data::<D>((*raw).device),
                 kind: init.qp_type,
                 pd: PdObject::<D>::get((*raw).pd),
                 send_cq: CqObject::<D>::data(send_cq.as_ptr()),

@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The files in `/sys/kernel/debug/roxe/NAME/`: text in, calls down.
+//! The files in `/sys/kernel/debug/roxe/NAME/`, and the command's node: text in, calls down.
 
 mod faults;
+mod node;
+
+pub(crate) use self::node::Node;
 
 use crate::{
     engine::{
@@ -144,9 +147,9 @@ fn describe(qp: &Qp, out: &SeqFile) {
         now.requester.acked.get(),
         now.attributes.rq_psn,
         now.sends,
-        qp.queues.sq.shape.capacity,
+        qp.queues.sq.shape.depth,
         qp.queues.rq.len(),
-        qp.queues.rq.shape().capacity,
+        qp.queues.rq.shape().depth,
         now.requester.retries,
         now.requester.rnr_retries,
         now.requester.window,

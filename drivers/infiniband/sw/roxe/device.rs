@@ -3,6 +3,7 @@
 //! A device: it assembles the parts, and owns their life on a netdev.
 
 use crate::{
+    checks::Scopes,
     control,
     engine::Engine,
     port::Gids,
@@ -36,6 +37,7 @@ use roxe_proto::wire;
 #[pin_data]
 pub(crate) struct Device {
     engine: Arc<Engine>,
+    scopes: Arc<Scopes>,
     guid: [u8; 8],
     #[pin]
     debugfs: Mutex<KVec<Arc<Dir>>>,
@@ -59,6 +61,10 @@ fn guid(info: &NetDeviceInfo) -> [u8; 8] {
 impl verbs::Device for Device {
     fn engine(&self) -> &Arc<Engine> {
         &self.engine
+    }
+
+    fn scopes(&self) -> &Scopes {
+        &self.scopes
     }
 }
 
@@ -92,6 +98,7 @@ impl rdma::Device for Device {
         let engine = Engine::new(link, driver.workers.clone(), driver.pagers.clone())?;
         let device = pin_init!(Self {
             engine,
+            scopes: driver.scopes.clone(),
             guid: guid(&info),
             debugfs <- new_mutex!(KVec::new()),
         });
@@ -134,8 +141,8 @@ impl rdma::Device for Device {
         self.guid
     }
 
-    fn attributes(&self) -> ib::DeviceAttributes {
-        verbs::query::device(self.guid)
+    fn attributes(&self, context: Option<&Self::Context>) -> ib::DeviceAttributes {
+        verbs::query::device(self.guid, context)
     }
 
     fn port_attributes(&self) -> ib::PortAttributes {

@@ -76,12 +76,15 @@ impl Limits {
         OverLimit::check(name, limit, asked).map_err(|over| self.refuse(over))
     }
 
-    /// Returns the smallest ring that holds so much. Only a QP's own queues may be empty.
-    pub(crate) fn shape(&self, kind: Kind, entries: u32, sges: u32, inline: u32) -> Result<Shape> {
+    /// Returns the smallest ring for so many entries, SGEs and inline bytes, which grants no more
+    /// if it is `exact`. Only a QP's own queues may be empty.
+    pub(crate) fn shape(&self, kind: Kind, asked: [u32; 3], exact: bool) -> Result<Shape> {
+        let [entries, sges, inline] = asked;
         if entries == 0 && matches!(kind, Kind::Completion | Kind::SharedReceive) {
             return Err(EINVAL);
         }
-        Shape::new(kind, entries, sges, inline).map_err(|over| self.refuse(over))
+        let new = if exact { Shape::exact } else { Shape::new };
+        new(kind, entries, sges, inline).map_err(|over| self.refuse(over))
     }
 
     /// Counts an object if it is a user's, or fails with `EINVAL`.

@@ -26,7 +26,8 @@ use roxe_kernel::{
         PageList,
         Pinned,
         Range,
-        RangeMut, //
+        RangeMut,
+        Watched, //
     },
     sync::{
         Gate,
@@ -43,6 +44,8 @@ pub(crate) enum Backing {
     /// Nothing, now that the region is deregistered.
     Gone,
     Pinned(Pinned),
+    /// The same for a checked program.
+    Watched(Arc<Watched>),
     OnDemand(Arc<OnDemand>),
     /// A fast-registration region.
     Fast(PageList),
@@ -229,6 +232,10 @@ impl<'a> Accessor<'a> {
                     return done.unwrap_or_else(|| Err(at.not_resident(false)));
                 }
                 Backing::Pinned(pages) => pages.range(at.offset, at.len),
+                Backing::Watched(pages) => {
+                    at.check_mapping(pages)?;
+                    pages.pinned.range(at.offset, at.len)
+                }
                 _ => at.resident().map(|range| range.readable()),
             };
             read(range.ok_or_else(|| at.deny(Reason::PastEnd))?)
@@ -247,6 +254,11 @@ impl<'a> Accessor<'a> {
             Backing::OnDemand(pages) => {
                 let done = pages.write(self.bh, at.offset, at.len, write);
                 done.unwrap_or_else(|| Err(at.not_resident(true)))
+            }
+            Backing::Watched(pages) => {
+                at.check_mapping(pages)?;
+                let range = pages.pinned.range_mut(at.offset, at.len);
+                write(range.ok_or_else(|| at.deny(Reason::PastEnd))?)
             }
             _ => write(at.resident().ok_or_else(|| at.deny(Reason::PastEnd))?),
         })?

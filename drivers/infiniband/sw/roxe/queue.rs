@@ -24,7 +24,12 @@ pub(crate) use self::{
     },
     send::{
         Fetched,
-        SendQueue, //
+        SendQueue,
+        SendWqe, //
+    },
+    store::{
+        array,
+        total_len, //
     },
 };
 

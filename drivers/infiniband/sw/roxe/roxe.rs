@@ -11,6 +11,7 @@
 //! - `verbs`
 //! - `control`
 //! - `engine`
+//! - `checks`
 //! - `faults`
 //! - `port`
 //! - `doorbell`
@@ -28,8 +29,9 @@
 //! 3. A QP's receive lock. No one holds two.
 //! 4. The gates of keys, which accesses may nest in any order. No one inside one waits for any.
 //! 5. Any one of: a QP's timer, its pager, its held packets, its fault ordinals, the multicast
-//!    groups, and the IRQ-safe locks of a kernel consumer's send queue, a receive queue, a CQ, a
-//!    region's staged pages, the GID table, the carrier, the fault rules and the doorbell FIFO.
+//!    groups, a scope's report, and the IRQ-safe locks of a kernel consumer's send queue, a
+//!    receive queue, a CQ, a region's staged pages, the GID table, the carrier, the fault rules
+//!    and the doorbell FIFO.
 //!
 //! The lock of an object's handlers (`Events::target`) comes after 4, since the error log reads a
 //! CQ's number under it. A handler runs under that lock alone, and may take those of 5.
@@ -46,6 +48,7 @@
     clippy::unwrap_used
 )]
 
+mod checks;
 mod control;
 mod device;
 mod doorbell;
@@ -60,7 +63,11 @@ mod stats;
 mod uapi;
 mod verbs;
 
-use self::device::Device;
+use self::{
+    checks::Scopes,
+    control::Node,
+    device::Device, //
+};
 use kernel::{
     prelude::*,
     sync::{
@@ -70,6 +77,7 @@ use kernel::{
 };
 use roxe_kernel::{
     debugfs::Dir,
+    misc,
     module::Exclusion,
     net::Registry,
     rdma::Registration,
@@ -98,6 +106,7 @@ struct Driver {
     pagers: Arc<WorkQueue>,
     network: Pin<KBox<Registry<Device>>>,
     debugfs: Arc<Dir>,
+    scopes: Arc<Scopes>,
 }
 
 impl Drop for Driver {
@@ -110,6 +119,7 @@ impl Drop for Driver {
 
 /// The fields are dropped in this order, so the link type `rxe` is free before rdma_rxe may load.
 struct Roxe {
+    _node: Pin<KBox<misc::Device<Node<Self>>>>,
     _registration: Registration<Device>,
     _without_rxe: Option<Pin<KBox<Exclusion>>>,
 }
@@ -128,17 +138,20 @@ impl kernel::Module for Roxe {
     fn init(_module: &'static ThisModule) -> Result<Self> {
         let replace_rxe = module_parameters::replace_rxe.value();
         let without_rxe = replace_rxe.then(exclude_rxe).transpose()?;
+        let scopes = Scopes::new()?;
         let mut registration = Registration::new(Driver {
             workers: WorkQueue::new(c"roxe", true)?,
             pagers: WorkQueue::new(c"roxe_paging", false)?,
             network: KBox::pin_init(Registry::new(), GFP_KERNEL)?,
             debugfs: Arc::new(Dir::new(c"roxe", None), GFP_KERNEL)?,
+            scopes: scopes.clone(),
         })?;
         registration.serve(c"roxe")?;
         if replace_rxe {
             registration.serve(c"rxe")?;
         }
         Ok(Self {
+            _node: misc::Device::new(c"roxe", c"infiniband/roxe", scopes)?,
             _registration: registration,
             _without_rxe: without_rxe,
         })

@@ -14,6 +14,7 @@ pub(crate) mod query;
 pub(crate) mod srq;
 
 use crate::{
+    checks::Scopes,
     engine::Engine,
     prelude::*,
     stats::{
@@ -34,6 +35,8 @@ pub(crate) trait Device:
 >
 {
     fn engine(&self) -> &Arc<Engine>;
+
+    fn scopes(&self) -> &Scopes;
 }
 
 impl<D: Device> rdma::CounterSet<D> for CounterSet {

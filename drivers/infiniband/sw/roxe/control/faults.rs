@@ -68,7 +68,7 @@ fn act_at_once(engine: &Engine, place: usize) {
     let wants_qp = |entry: Entry| entry.is_live() && entry.rule.acts_at_once();
     let qps = engine.qps.iter(false);
     for qp in qps.take_while(|_| rules.get(place).is_some_and(wants_qp)) {
-        qp.if_in_use(|target| qp.hooks.written(target, place));
+        qp.if_in_use(|target| qp.apart.hooks.written(target, place));
         system::cond_resched();
     }
 }

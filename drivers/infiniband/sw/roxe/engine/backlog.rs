@@ -63,14 +63,7 @@ impl Backlog {
         let charge = limits.charge(Resource::Backlog, from_wire || !self.is_empty())?;
         let flags = GFP_NOWAIT | __GFP_NOWARN;
         let mut bytes = KVec::zeroed(packet.run.len as usize, flags)?;
-        let mut rest = bytes.as_mut_slice();
-        let copied = payload.read(from, packet.run.len, &mut |piece| {
-            let split = core::mem::take(&mut rest).split_at_mut_checked(piece.len());
-            let (part, after) = split.ok_or(AccessError::Later)?;
-            rest = after;
-            piece.read(part).ok_or(AccessError::Later)
-        });
-        copied.map_err(|_| EFAULT)?;
+        payload.copy(from, &mut bytes).map_err(|_| EFAULT)?;
         let waiting = KBox::new((packet, bytes, charge), flags)?;
         Ok(self.0.push(waiting, flags)?)
     }
@@ -82,10 +75,22 @@ impl Backlog {
         turn: &Turn<'_>,
         mut take: impl FnMut(&Packet, &Payload<'_>) -> u32,
     ) -> Result<(), Stop> {
-        while let Some((packet, bytes, _)) = self.0.first().map(|first| &**first) {
+        while !self.is_empty() {
             if turn.is_over() {
                 return Err(Stop::Worker);
             }
+            self.replay_first(turn, &mut take)?;
+        }
+        Ok(())
+    }
+
+    /// The same for one packet, even if the turn is over.
+    pub(super) fn replay_first(
+        &mut self,
+        turn: &Turn<'_>,
+        take: impl FnOnce(&Packet, &Payload<'_>) -> u32,
+    ) -> Result<(), Stop> {
+        if let Some((packet, bytes, _)) = self.0.first().map(|first| &**first) {
             turn.spend(1, packet.run.len);
             if take(packet, &Payload::Bytes(bytes)) == 0 {
                 return Err(turn.later());

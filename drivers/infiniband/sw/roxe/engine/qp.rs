@@ -20,6 +20,7 @@ use super::{
     State, //
 };
 use crate::{
+    checks::Checks,
     doorbell::{
         Doorbell,
         Owner,
@@ -84,6 +85,15 @@ impl Queues {
     }
 }
 
+/// What a QP rarely uses. It lies apart, so that the rest fits into 1 KiB.
+#[pin_data]
+pub(crate) struct Apart {
+    #[pin]
+    pub(super) pager: Pager,
+    #[pin]
+    pub(crate) hooks: Hooks,
+}
+
 /// A queue pair.
 ///
 /// Workers, timers and packets may hold it after it is destroyed. They then find it in RESET.
@@ -114,9 +124,8 @@ pub(crate) struct Qp {
     pub(super) responses_wait: Atomic<bool>,
     /// Whether the event that says why the QP has failed is still to be raised.
     pub(super) unreported: Atomic<bool>,
-    /// This and `hooks` are rarely used, and lie apart so that the rest fits into 1 KiB.
-    pub(super) pager: Pin<KBox<Pager>>,
-    pub(crate) hooks: Pin<KBox<Hooks>>,
+    pub(crate) apart: Pin<KBox<Apart>>,
+    pub(super) checks: Option<KBox<Checks>>,
     pub(super) doorbell: Doorbell<Qp>,
     #[pin]
     links: ListLinks,
@@ -151,14 +160,17 @@ impl Qp {
         domain: Domain,
         owner: Arc<Owner<Self>>,
         queues: Queues,
+        checks: Option<KBox<Checks>>,
     ) -> Result<Arc<Self>> {
         let (send, recv) = (
-            SendSide::new(service, &queues)?,
-            RecvSide::new(service, &queues)?,
+            SendSide::new(service, &queues, checks.is_some())?,
+            RecvSide::new(service, &queues, checks.is_some())?,
         );
-        let hooks = Hooks::new(engine.rules.clone(), number, service);
-        let hooks = KBox::pin_init(hooks, GFP_KERNEL_ACCOUNT)?;
-        let pager = KBox::pin_init(Pager::new(), GFP_KERNEL_ACCOUNT)?;
+        let apart = pin_init!(Apart {
+            pager <- Pager::new(),
+            hooks <- Hooks::new(engine.rules.clone(), number, service),
+        });
+        let apart = KBox::pin_init(apart, GFP_KERNEL_ACCOUNT)?;
         let qp = pin_init!(Self {
             counters: RcuCell::new(Some(engine.port.counters.port.clone())),
             doorbell: Doorbell::new(&engine.fifo, owner),
@@ -176,8 +188,8 @@ impl Qp {
             collects_from: Atomic::new(0),
             responses_wait: Atomic::new(false),
             unreported: Atomic::new(false),
-            pager,
-            hooks,
+            apart,
+            checks,
             links <- ListLinks::new(),
             tracker <- AtomicTracker::new(),
             hrtimer <- HrTimer::new(),
@@ -239,7 +251,7 @@ impl Qp {
     pub(crate) fn modify(self: &Arc<Self>, change: &QpChange) -> Result {
         // The core warns if it cannot drain a QP.
         if self.is_user() || change.state != Some(State::Err as u32) {
-            self.with_turn(|turn| self.hooks.modify(turn))?;
+            self.with_turn(|turn| self.apart.hooks.modify(turn))?;
         }
         let prepared = Prepared::new(&self.engine, change)?;
         let bh = Bh::disable();
@@ -276,13 +288,13 @@ impl Qp {
         self.set_state(State::Reset);
         send.reset(self);
         recv.reset(self);
-        self.hooks.reset(bh);
+        self.apart.hooks.reset(bh);
         // The FIFO weighs a QP when it is pushed. Its requests must stop counting now.
         if self.doorbell.is_queued() {
             self.schedule();
         }
         self.timer.cancel(bh);
-        self.pager.forget(bh);
+        self.apart.pager.forget(bh);
         self.engine.watchdog.remove(self.number);
         self.queues.send_cq.purge(self.number);
         self.queues.recv_cq.purge(self.number);
@@ -343,6 +355,9 @@ impl Qp {
     /// Pacing may make it sleep, but never fail.
     pub(crate) fn ring(self: &Arc<Self>) -> Result {
         let (fifo, doorbell) = (&self.engine.fifo, &self.doorbell);
+        if self.checks.is_some() {
+            self.admit();
+        }
         let mut more = self.with_turn(|turn| {
             turn.stats.add(Counter::SendDoorbells, 1);
             trace::doorbell(&self.engine.port.link, self.number.get(), || self.weight());
@@ -366,6 +381,36 @@ impl Qp {
             self.count(Counter::PacingPauseUs, micros);
         }
         Ok(())
+    }
+
+    /// Admits what a checked user has posted, so that the buffers are summed and the findings are
+    /// made before the call returns. Whatever cuts that short leaves the rest to a worker.
+    #[cold]
+    fn admit(self: &Arc<Self>) {
+        const MAX_LOOKS: u32 = 64;
+
+        let (mut looks, mut ring) = (0..MAX_LOOKS, true);
+        loop {
+            let ring = core::mem::take(&mut ring);
+            let admitted = self.with_turn(|turn| {
+                let admitted = self.send.lock(turn.bh).admit(turn, ring);
+                admitted.map_err(|stop| (stop == Stop::Page).then(|| turn.take_missing()))
+            });
+            let goes_on = match admitted {
+                Ok(()) => false,
+                Err(None) => true,
+                Err(Some(missing)) => looks.next().and(missing).is_some_and(|pages| pages.look()),
+            };
+            if !goes_on || current!().signal_pending() {
+                return;
+            }
+            system::cond_resched();
+        }
+    }
+
+    /// The current thread has deregistered `key`, which the QP may still need.
+    pub(crate) fn deregistered(self: &Arc<Self>, key: Key) {
+        self.with_turn(|turn| self.send.lock(turn.bh).deregistered(turn, key));
     }
 
     /// A kernel consumer's doorbell, in any context.

@@ -3,6 +3,7 @@
 //! The receive side of a QP.
 
 mod host;
+mod paused;
 
 use self::host::Host;
 use super::{
@@ -19,6 +20,7 @@ use super::{
     State, //
 };
 use crate::{
+    checks::Pauses,
     faults::{
         Target,
         Verdict, //
@@ -57,6 +59,8 @@ pub(super) struct RecvSide {
     established: bool,
     /// Whether the flush on entering ERR has finished.
     flushed: bool,
+    /// A checked QP has this.
+    pauses: Option<KBox<Pauses>>,
 }
 
 fn config(service: Service, mtu: Mtu, attributes: &QpAttributes) -> Config {
@@ -75,8 +79,10 @@ fn new_responder(service: Service) -> Responder<KVec<Reply>> {
 }
 
 impl RecvSide {
-    pub(super) fn new(service: Service, queues: &Queues) -> Result<Self> {
+    pub(super) fn new(service: Service, queues: &Queues, checked: bool) -> Result<Self> {
+        let pauses = checked.then(|| KBox::new(Pauses::default(), GFP_KERNEL_ACCOUNT));
         Ok(Self {
+            pauses: pauses.transpose()?,
             responder: new_responder(service),
             receive: Receive::new(queues.rq.shape())?,
             mtu: Mtu::MAX,
@@ -96,6 +102,9 @@ impl RecvSide {
         self.responder = new_responder(qp.service);
         (self.path, self.backoff, self.backlog) = Default::default();
         (self.established, self.flushed) = (false, false);
+        if let Some(pauses) = &mut self.pauses {
+            **pauses = Pauses::default();
+        }
         qp.replies_due.store(0, Relaxed);
     }
 
@@ -109,6 +118,9 @@ impl RecvSide {
         }
         if let Some(replies) = new.replies {
             responder.resize_replies(replies);
+        }
+        if let Some(pauses) = &mut self.pauses {
+            pauses.set_timeout(attributes.timeout);
         }
     }
 
@@ -138,16 +150,16 @@ impl RecvSide {
     }
 
     /// Takes a run by a call, from a requester with `mtu` and `route`. Returns how many of its
-    /// packets count as sent.
+    /// packets count as sent, and until when a checked QP wants the rest to wait.
     #[inline]
     pub(super) fn take_run(
         &mut self,
         turn: &Turn<'_>,
-        packet: &Packet,
-        payload: &Payload<'_>,
+        (packet, payload): (&Packet, &Payload<'_>),
         mtu: Mtu,
         route: &mut Route,
-    ) -> u32 {
+        followed: impl FnOnce() -> bool,
+    ) -> (u32, Option<Time>) {
         // With another path MTU, the responder would cut the run into packets that were never sent.
         let single;
         let packet = if mtu == self.mtu {
@@ -157,16 +169,22 @@ impl RecvSide {
             &single
         };
         if !turn.admits(packet, self.path.as_ref()) {
-            return packet.run.packets;
+            return (packet.run.packets, None);
         }
-        let taken = self.execute(turn, packet, payload);
+        let taken = match self.pauses.is_some() {
+            true => match self.execute_direct(turn, packet, payload, followed()) {
+                (taken, None) => taken,
+                paused => return paused,
+            },
+            false => self.execute(turn, packet, payload),
+        };
         // If it is the payload that has gone, the requester finds out when it checks again.
         if taken == packet.run.packets || (self.backlog.is_empty() && turn.later() != Stop::Page) {
-            return taken;
+            return (taken, None);
         }
         let sent = route.stall(packet, taken, mtu);
         self.backlog.add(turn, &sent, taken, payload, mtu);
-        sent.run.packets
+        (sent.run.packets, None)
     }
 
     /// Takes requests from the wire, and then answers them all. Returns whether that leaves work
@@ -181,7 +199,10 @@ impl RecvSide {
             }
             if turn.admits(packet, self.path.as_ref()) {
                 admitted = true;
-                let taken = self.execute(turn, packet, payload);
+                let taken = match self.pauses.is_some() {
+                    true => self.execute_arrived(turn, packet, payload),
+                    false => self.execute(turn, packet, payload),
+                };
                 self.backlog.add(turn, packet, taken, payload, self.mtu);
             }
         });
@@ -199,10 +220,11 @@ impl RecvSide {
 
     /// Replays, responds or flushes. Returns whether it left work that could go on.
     pub(super) fn turn(&mut self, turn: &Turn<'_>) -> bool {
-        turn.qp.hooks.release(turn);
+        turn.qp.apart.hooks.release(turn);
         let result = match turn.qp.state() {
             State::Reset | State::Init => return false,
             State::Err => self.flush(turn),
+            _ if self.is_paused(turn) => Ok(()),
             _ => self.backlog.replay(turn, |packet, payload| {
                 let mut host = Host::new(turn, &mut self.receive).receiving(packet, payload);
                 self.responder.receive(&mut host, &packet.run)

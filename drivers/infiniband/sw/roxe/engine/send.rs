@@ -6,6 +6,7 @@
 //! it hands over a run and then collects the responses, READ data included. So a READ is charged to
 //! whoever asked for it, and cannot time out while its responder waits for a worker.
 
+mod checked;
 mod host;
 mod stream;
 
@@ -61,7 +62,7 @@ use roxe_proto::{
 pub(super) struct SendSide {
     requester: Requester,
     requests: Requests,
-    attributes: QpAttributes,
+    attributes: KBox<QpAttributes>,
     mtu: Mtu,
     /// The way to the peer of a connected QP.
     path: Option<Path>,
@@ -99,11 +100,11 @@ fn config(service: Service, mtu: Mtu, attributes: &QpAttributes) -> Config {
 }
 
 impl SendSide {
-    pub(super) fn new(service: Service, queues: &Queues) -> Result<Self> {
-        let attributes = QpAttributes::default();
+    pub(super) fn new(service: Service, queues: &Queues, checked: bool) -> Result<Self> {
+        let attributes = KBox::new(QpAttributes::default(), GFP_KERNEL_ACCOUNT)?;
         Ok(Self {
             requester: Requester::new(config(service, Mtu::MAX, &attributes), 0),
-            requests: Requests::new(&queues.sq)?,
+            requests: Requests::new(queues, checked)?,
             attributes,
             mtu: Mtu::MAX,
             path: None,
@@ -118,7 +119,7 @@ impl SendSide {
 
     /// Forgets all requests and attributes.
     pub(super) fn reset(&mut self, qp: &Qp) {
-        (self.attributes, self.path, self.route, self.draining) = Default::default();
+        (*self.attributes, self.path, self.route, self.draining) = Default::default();
         (self.backoff, self.stream, self.backlog) = Default::default();
         (self.mtu, self.stop) = (Mtu::MAX, Stop::IDLE);
         self.discard_requests(qp);
@@ -129,6 +130,9 @@ impl SendSide {
         self.requests.injection = None;
         let next = self.requests.fetched.discard(&qp.queues.sq);
         self.requester = Requester::new(config(qp.service, self.mtu, &self.attributes), next);
+        if let Some(sends) = &mut self.requests.sends {
+            sends.restart(next);
+        }
         qp.served.store(next, Relaxed);
     }
 
@@ -186,13 +190,33 @@ impl SendSide {
             attributes: QpAttributes {
                 sq_psn: requester.frontier.get(),
                 rq_psn: rq_psn.get(),
-                ..self.attributes
+                ..*self.attributes
             },
             requester,
             peer: self.path.map_or(Qpn::default(), |path| path.qp),
             sends: qp.queues.sq.posted_since(self.requester.oldest()),
             draining: self.is_draining(),
             stop: self.stop,
+        }
+    }
+
+    /// Admits a checked user's requests. With `ring`, those are all that have been posted.
+    pub(super) fn admit(&mut self, turn: &Turn<'_>, ring: bool) -> Result<(), Stop> {
+        let sending = matches!(turn.qp.state(), State::Rts | State::Sqd);
+        let Some(mut checked) = self.requests.checked(turn).filter(|_| sending) else {
+            return Ok(());
+        };
+        if ring {
+            checked.ring(turn);
+        }
+        checked.admit(turn)
+    }
+
+    /// The current thread has deregistered `key`.
+    pub(super) fn deregistered(&mut self, turn: &Turn<'_>, key: Key) {
+        let sending = matches!(turn.qp.state(), State::Rts | State::Sqd);
+        if let Some(mut checked) = self.requests.checked(turn).filter(|_| sending) {
+            checked.deregister(turn, self.requester.oldest(), key);
         }
     }
 
@@ -228,6 +252,9 @@ impl SendSide {
 
     fn work<'a>(&mut self, turn: &Turn<'a>, peer: &mut Peer<'a>) -> Stop {
         let (qp, mut stop) = (turn.qp, Stop::IDLE);
+        if let Some(mut checked) = self.requests.checked(turn) {
+            checked.expire(turn);
+        }
         if matches!(qp.state(), State::Rts | State::Sqd) {
             let mut wire = Transmitter::new(turn, self.backoff);
             Err(stop) = self.send(turn, peer, &mut wire);
@@ -287,6 +314,9 @@ impl SendSide {
             .transpose()?;
         }
         self.requester.expire(&mut self.requests.host(turn));
+        if let Some(mut checked) = self.requests.checked(turn) {
+            checked.admit(turn)?;
+        }
 
         loop {
             let limit = turn.limit(self.route, self.mtu);
@@ -353,6 +383,17 @@ impl SendSide {
         }
 
         let packet = &turn.packet(path, run);
+        if let Some((sends, checks)) = self.requests.sends.as_mut().zip(qp.checks.as_ref()) {
+            if run.len > 0 {
+                sends.send(
+                    checks,
+                    fetched,
+                    memory,
+                    index,
+                    outgoing.offset.saturating_add(run.len),
+                );
+            }
+        }
         if choice == Choice::Direct {
             return self.hand_over(turn, outgoing, packet, responder);
         }
@@ -402,20 +443,27 @@ impl SendSide {
         let recv = &mut *peer.qp.recv.lock(turn.bh);
         let (fetched, memory) = (&self.requests.fetched, turn.memory(qp.domain));
         let payload = fetched.payload(outgoing.index, outgoing.offset, memory);
-        let sent = recv.take_run(peer, packet, &payload, self.mtu, &mut self.route);
+        let followed = || qp.queues.sq.posted_since(outgoing.index) > 1;
+        let (sent, pause) = recv.take_run(
+            peer,
+            (packet, &payload),
+            self.mtu,
+            &mut self.route,
+            followed,
+        );
         turn.stats.direct(&peer.stats, packet, sent, self.mtu);
         self.sent(turn, outgoing, sent);
-        if qp.service != Service::Rc {
-            return Ok(());
+        match qp.service {
+            Service::Rc if recv.is_connected_to(peer, qp.number) => {
+                self.collect(turn, peer, recv)?
+            }
+            // The responses belong to the QP that the responder is connected to, whoever has asked.
+            Service::Rc if recv.respond(peer) == Err(Stop::Worker) => peer.owe(Due::Turn),
+            _ => {}
         }
-        if recv.is_connected_to(peer, qp.number) {
-            return self.collect(turn, peer, recv);
-        }
-        // The responses belong to the QP that the responder is connected to, whoever has asked.
-        if recv.respond(peer) == Err(Stop::Worker) {
-            peer.owe(Due::Turn);
-        }
-        Ok(())
+        let Some(until) = pause else { return Ok(()) };
+        turn.wake_at(until);
+        Err(Stop::Requester(Wait::Response))
     }
 
     /// Calls `act` with the peer's receive side, if that is of this device and connected to the QP.
@@ -491,7 +539,7 @@ impl SendSide {
             return Err(Stop::Worker);
         };
         turn.spend(1, 0);
-        let (index, verdict) = (injection.index, turn.qp.hooks.start(turn, injection));
+        let (index, verdict) = (injection.index, turn.qp.apart.hooks.start(turn, injection));
         // A connected QP has one peer, so no other can be in the way.
         let timer = self.with_responder(turn, peer, |_, peer, recv| recv.inject(peer, verdict))?;
         match verdict {

@@ -8,6 +8,7 @@ use super::{
     State, //
 };
 use crate::{
+    checks::Subject,
     faults::Target,
     memory::{
         Accessor,
@@ -157,7 +158,7 @@ impl<'a> Turn<'a> {
             stats: counters.stats(&port.link, qp.number, bh),
             handle,
             shared,
-            misses: Misses::new(&qp.pager),
+            misses: Misses::new(&qp.apart.pager),
             due: Cell::new(0),
         }
     }
@@ -170,6 +171,10 @@ impl<'a> Turn<'a> {
         let left = self.shared;
         left.steps.set(left.steps.get().saturating_sub(steps));
         left.bytes.set(left.bytes.get().saturating_sub(bytes));
+    }
+
+    pub(super) fn bytes_left(&self) -> u32 {
+        self.shared.bytes.get()
     }
 
     pub(super) fn steps_taken(&self) -> u32 {
@@ -205,10 +210,15 @@ impl<'a> Turn<'a> {
         }
     }
 
+    /// Takes the pages that an access has needed in vain, so that no worker faults them in.
+    pub(super) fn take_missing(&self) -> Option<Missing> {
+        self.misses.finish(self.bh)
+    }
+
     /// Returns whether fault rules need that much of the QP.
     #[inline]
     pub(super) fn is_selected(&self, interest: Interest) -> bool {
-        self.qp.hooks.wants(interest, self.bh)
+        self.qp.apart.hooks.wants(interest, self.bh)
     }
 
     /// Addresses a run of the QP.
@@ -262,7 +272,11 @@ impl<'a> Turn<'a> {
     pub(super) fn complete(&self, queue: Queue, mut completion: Completion, urgent: bool) {
         let qp = self.qp;
         completion.qp = qp.number.get();
-        match qp.queues.cq(queue).push(&completion, urgent) {
+        let pushed = match &qp.checks {
+            None => qp.queues.cq(queue).push(&completion, urgent),
+            Some(checks) => checks.push(qp.queues.cq(queue), &completion, urgent, self.bh),
+        };
+        match pushed {
             Pushed::Quietly => {}
             Pushed::Notify => self.owe(Due::Completion(queue)),
             Pushed::Overrun => return self.owe(Due::Overrun(queue)),
@@ -302,6 +316,10 @@ impl<'a> Turn<'a> {
     /// Does what is due. The caller holds no lock.
     #[inline]
     fn finish(&self) {
+        // The QP's own requests have claimed what they accessed.
+        if let Some(checks) = &self.qp.checks {
+            checks.accessed(&self.memory(self.qp.domain), Subject::peer());
+        }
         if let Some(missing) = self.misses.finish(self.bh) {
             self.page_in(missing);
         }
@@ -314,17 +332,17 @@ impl<'a> Turn<'a> {
     #[cold]
     fn page_in(&self, missing: Missing) {
         // The turn after the fault that is under way will ask again.
-        if !self.qp.pager.claim() {
+        if !self.qp.apart.pager.claim() {
             return;
         }
         let qp = Arc::from(self.handle);
         let spawned = self.qp.engine.pagers.try_spawn(move || {
-            qp.count(Counter::PageFaults, qp.pager.serve(missing).into());
-            qp.pager.release();
+            qp.count(Counter::PageFaults, qp.apart.pager.serve(missing).into());
+            qp.apart.pager.release();
             qp.schedule();
         });
         if spawned.is_err() {
-            self.qp.pager.release();
+            self.qp.apart.pager.release();
             self.owe(Due::Turn);
         }
     }
@@ -391,7 +409,7 @@ impl Sender for Turn<'_> {
     }
 
     fn hook(&self, path: &Path, op: Op, frame: Frame) -> Result<(), Undelivered> {
-        self.qp.hooks.packet(self, path, op, frame)
+        self.qp.apart.hooks.packet(self, path, op, frame)
     }
 }
 

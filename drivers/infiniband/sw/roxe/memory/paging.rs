@@ -5,6 +5,8 @@
 //! An access that finds a page missing ends its turn. A worker faults the page in and gets the QP
 //! another, in which the access comes again. If the fault failed, that one must fail too and not
 //! ask again, so the QP keeps a note of it until then.
+//!
+//! A checked program's pinned pages that have been unmapped are looked at in the same way.
 
 use super::{
     Backing,
@@ -15,6 +17,10 @@ use crate::prelude::*;
 use core::{
     cell::Cell,
     ptr, //
+};
+use roxe_kernel::mem::{
+    Mapping,
+    Watched, //
 };
 
 /// Pages that an access needs and that are not resident.
@@ -33,18 +39,30 @@ impl Missing {
             && access.offset.saturating_add(access.len) <= self.offset.saturating_add(self.len)
     }
 
+    fn backing<R>(&self, find: impl FnOnce(&Backing) -> Option<R>) -> Option<R> {
+        let gate = &self.region.gate;
+        gate.pass(&Bh::disable(), |state| find(&state.backing))?
+    }
+
     fn fault(&self) -> Result {
-        let pages = self
-            .region
-            .gate
-            .pass(&Bh::disable(), |state| match &state.backing {
-                Backing::OnDemand(pages) => Some(pages.clone()),
-                _ => None,
-            });
+        let pages = self.backing(|backing| match backing {
+            Backing::OnDemand(pages) => Some(pages.clone()),
+            _ => None,
+        });
         pages
-            .flatten()
             .ok_or(EFAULT)?
             .fault(self.offset, self.len, self.write)
+    }
+
+    /// Looks at the pages if they are pinned ones, and returns whether they are. May sleep.
+    pub(crate) fn look(&self) -> bool {
+        let pages = self.backing(|backing| match backing {
+            Backing::Watched(pages) => Some(pages.clone()),
+            _ => None,
+        });
+        pages
+            .map(|pages| pages.look(self.offset, self.len))
+            .is_some()
     }
 }
 
@@ -76,6 +94,9 @@ impl Pager {
 
     /// Faults pages in, and returns whether that worked. May sleep.
     pub(crate) fn serve(&self, missing: Missing) -> bool {
+        if missing.look() {
+            return false;
+        }
         let done = missing.fault().is_ok();
         *self.refused.lock(&Bh::disable()) = (!done).then_some(missing);
         done
@@ -92,6 +113,8 @@ pub(crate) struct Misses<'a> {
     missing: Cell<Option<Missing>>,
     /// An access has failed for the pager's note.
     refused: Cell<bool>,
+    /// An access has used pinned pages that its address no longer leads to.
+    remapped: Cell<Option<Sge>>,
 }
 
 impl<'a> Misses<'a> {
@@ -100,6 +123,7 @@ impl<'a> Misses<'a> {
             pager,
             missing: Cell::new(None),
             refused: Cell::new(false),
+            remapped: Cell::new(None),
         }
     }
 
@@ -109,6 +133,11 @@ impl<'a> Misses<'a> {
         let any = missing.is_some();
         self.missing.set(missing);
         any
+    }
+
+    /// Returns the last range that was accessed although its address leads elsewhere, once.
+    pub(crate) fn take_remapped(&self) -> Option<Sge> {
+        self.remapped.take()
     }
 
     /// Ends the turn, and returns the pages to fault in.
@@ -122,6 +151,23 @@ impl<'a> Misses<'a> {
 }
 
 impl Checked<'_> {
+    /// Notes if the range's address no longer leads to its pages, or fails until that is known.
+    #[cold]
+    pub(super) fn check_mapping(&self, pages: &Watched) -> Result<(), AccessError> {
+        match pages.mapping(self.offset, self.len) {
+            Mapping::Same => {}
+            Mapping::Unknown => return Err(self.not_resident(false)),
+            Mapping::Other => {
+                let (key, addr, len) = self.place.parts();
+                self.accessor
+                    .misses
+                    .remapped
+                    .set(Some(Sge::user(addr, len, key.0)));
+            }
+        }
+        Ok(())
+    }
+
     /// Notes that the range is not resident, and returns what that means for the access.
     #[cold]
     pub(super) fn not_resident(&self, write: bool) -> AccessError {

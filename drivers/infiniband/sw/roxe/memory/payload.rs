@@ -5,6 +5,7 @@
 use super::{
     deny,
     Accessor,
+    Backing,
     Place, //
 };
 use crate::prelude::*;
@@ -27,7 +28,7 @@ use roxe_proto::{
 /// The bytes that a run carries.
 #[derive(Clone, Copy)]
 pub(crate) enum Payload<'a> {
-    /// In the kernel's own memory.
+    /// In the kernel's own memory. What is not there comes later.
     Bytes(&'a [u8]),
     /// In a request's buffer, from this offset on.
     Buffer(Accessor<'a>, &'a [Sge], u32),
@@ -76,8 +77,12 @@ impl Payload<'_> {
         match *self {
             _ if len == 0 => Ok(()),
             Self::Bytes(bytes) => {
-                let piece = Range::from(bytes).slice(from as usize, len as usize);
-                each(piece.ok_or(AccessError::Later)?)
+                let mut rest = Range::from(bytes.get(from as usize..).unwrap_or_default());
+                let piece = rest.take_front(len as usize);
+                each(piece)?;
+                (piece.len() == len as usize)
+                    .then_some(())
+                    .ok_or(AccessError::Later)
             }
             Self::Buffer(accessor, sges, start) => {
                 let start = start.saturating_add(from);
@@ -107,6 +112,16 @@ impl Payload<'_> {
                 Ok(())
             }
         }
+    }
+
+    /// Fills `bytes` from `from` on.
+    pub(crate) fn copy(&self, from: u32, mut bytes: &mut [u8]) -> Result<(), AccessError> {
+        self.read(from, bytes.len() as u32, &mut |piece| {
+            let split = core::mem::take(&mut bytes).split_at_mut_checked(piece.len());
+            let (part, after) = split.ok_or(AccessError::Later)?;
+            bytes = after;
+            piece.read(part).ok_or(AccessError::Later)
+        })
     }
 
     /// Checks that the first `len` bytes may be read, and are resident.
@@ -140,6 +155,17 @@ impl Accessor<'_> {
     pub(crate) fn check_buffer(&self, sges: &[Sge]) -> Result<(), Denial> {
         walk(sges, 0, u32::MAX, |place, _| {
             self.check(place, Access::LOCAL_READ)
+        })
+    }
+
+    /// Finds out whether a checked program's addresses still lead to the pages of a whole buffer.
+    pub(crate) fn check_mappings(&self, sges: &[Sge]) -> Result<(), AccessError> {
+        walk(sges, 0, u32::MAX, |place, _| {
+            let checked = self.translate(place, Access::LOCAL_READ, |at| match at.backing {
+                Backing::Watched(pages) => at.check_mapping(pages),
+                _ => Ok(()),
+            });
+            checked.unwrap_or(Ok(()))
         })
     }
 

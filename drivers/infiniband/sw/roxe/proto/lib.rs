@@ -34,5 +34,6 @@ pub mod requester;
 pub mod responder;
 pub mod route;
 pub mod run;
+pub mod schedule;
 pub mod time;
 pub mod wire;

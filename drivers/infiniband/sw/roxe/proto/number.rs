@@ -177,3 +177,11 @@ impl Mtu {
         packets.saturating_mul(self.bytes())
     }
 }
+
+/// The finaliser of SplitMix64, over a sum.
+pub(crate) fn mix(state: u64, word: u64) -> u64 {
+    let z = state.wrapping_add(word.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    z ^ (z >> 31)
+}

@@ -51,6 +51,15 @@ impl Opcode {
         }
     }
 
+    /// Returns the plainest opcode that completes with an `enum ib_wc_opcode`, or an unknown one.
+    pub fn completed_as(code: u32) -> Self {
+        let known = (0..=Self::REG_MR.0).map(Self);
+        let mut plain = known.filter(|opcode| opcode.describe().0 != "UNKNOWN");
+        plain
+            .find(|opcode| opcode.describe().1 == code)
+            .unwrap_or(Self(u32::MAX))
+    }
+
     /// Returns whether this is a SEND of any kind.
     pub const fn is_send(self) -> bool {
         matches!(self, Self::SEND | Self::SEND_WITH_IMM | Self::SEND_WITH_INV)

@@ -34,6 +34,27 @@ pub(crate) enum Pushed {
     Lost,
 }
 
+/// How full a CQ is.
+#[derive(Clone, Copy)]
+pub(crate) struct Fill {
+    /// The position of the next completion.
+    pub(crate) producer: u32,
+    pub(crate) len: u32,
+    /// What its consumer may fill it to.
+    pub(crate) depth: u32,
+}
+
+impl Fill {
+    pub(crate) fn consumer(&self) -> u32 {
+        self.producer.wrapping_sub(self.len)
+    }
+
+    /// Returns whether the completion at `position` has not been polled.
+    pub(crate) fn holds(&self, position: u32) -> bool {
+        position.wrapping_sub(self.consumer()) < self.len
+    }
+}
+
 enum Entries {
     User(Ring),
     /// The completions, and the consumer index.
@@ -43,6 +64,7 @@ enum Entries {
 struct Inner {
     entries: Entries,
     capacity: u32,
+    depth: u32,
     producer: u32,
     armed: Armed,
     overrun: bool,
@@ -90,6 +112,7 @@ impl CompletionQueue {
         let inner = Inner {
             entries,
             capacity: shape.capacity,
+            depth: shape.depth,
             producer: 0,
             armed: Armed::No,
             overrun: false,
@@ -127,6 +150,29 @@ impl CompletionQueue {
         self.inner.lock().len() == 0
     }
 
+    pub(crate) fn fill(&self) -> Fill {
+        let inner = self.inner.lock();
+        Fill {
+            producer: inner.producer,
+            len: inner.len(),
+            depth: inner.depth,
+        }
+    }
+
+    /// Returns a user's oldest completion, if that is at `position` and the queue is still armed.
+    pub(crate) fn unannounced(&self, position: u32) -> Option<Completion> {
+        let inner = self.inner.lock();
+        let (len, armed) = (inner.len(), inner.armed == Armed::Any);
+        match &inner.entries {
+            Entries::User(ring)
+                if armed && len > 0 && position.wrapping_add(len) == inner.producer =>
+            {
+                ring.read_completion(position)
+            }
+            _ => None,
+        }
+    }
+
     pub(crate) fn has_overrun(&self) -> bool {
         self.inner.lock().overrun
     }
@@ -159,23 +205,24 @@ impl CompletionQueue {
 
     /// Removes a QP's completions from a kernel consumer's queue, since they point at the QP.
     ///
-    /// A user reads its ring without a lock, so nothing can be removed from that.
+    /// The others move toward the producer, so none seems to wait that has been polled. A user
+    /// reads its ring without a lock, so nothing can be removed from that.
     pub(crate) fn purge(&self, qp: Qpn) {
         let inner = &mut *self.inner.lock();
         let Entries::Kernel(entries, consumer) = &mut inner.entries else {
             return;
         };
         let slot = |index: u32| (index & inner.capacity) as usize;
-        let mut kept = *consumer;
-        for offset in 0..inner.producer.wrapping_sub(*consumer) {
+        let mut first = inner.producer;
+        for offset in (0..inner.producer.wrapping_sub(*consumer)).rev() {
             let entry = entries.get(slot(consumer.wrapping_add(offset))).copied();
             let other = entry.filter(|completion| completion.qp != qp.get());
-            if let Some((place, completion)) = entries.get_mut(slot(kept)).zip(other) {
-                *place = completion;
-                kept = kept.wrapping_add(1);
+            let before = first.wrapping_sub(1);
+            if let Some((place, completion)) = entries.get_mut(slot(before)).zip(other) {
+                (*place, first) = (completion, before);
             }
         }
-        inner.producer = kept;
+        *consumer = first;
     }
 
     /// Moves a user's completions to a new ring, unless there are more than `most`. The user takes
@@ -197,7 +244,7 @@ impl CompletionQueue {
             if old.move_entries(&new, &mut next, inner.producer) {
                 new.set_consumer(first);
                 new.set_producer(inner.producer);
-                inner.capacity = new.shape.capacity;
+                (inner.capacity, inner.depth) = (new.shape.capacity, new.shape.depth);
                 let _old = mem::replace(&mut inner.entries, Entries::User(new));
                 drop(inner);
                 return Ok(());

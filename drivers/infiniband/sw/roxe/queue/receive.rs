@@ -68,10 +68,12 @@ impl Inner {
         }
     }
 
+    /// Frees slots. The provider takes those beyond the queue's depth for full ones.
     fn consume(&mut self, count: u32) {
         self.consumer = self.consumer.wrapping_add(count);
         if let Source::User(ring) = &self.source {
-            ring.set_consumer(self.consumer);
+            let withheld = self.shape.capacity.wrapping_sub(self.shape.depth);
+            ring.set_consumer(self.consumer.wrapping_sub(withheld));
         }
     }
 
@@ -111,12 +113,13 @@ impl RecvQueue {
             Some(ring) => Source::User(ring),
             None => Source::Kernel(Store::new(shape, Default::default())?, 0),
         };
-        let inner = Inner {
+        let mut inner = Inner {
             source,
             shape,
             consumer: 0,
             limit: 0,
         };
+        inner.consume(0);
         let queue = pin_init!(Self {
             domain,
             shared,
@@ -149,7 +152,7 @@ impl RecvQueue {
             return Err(EINVAL);
         };
         list.take_each(|wr_id, sges| {
-            if producer.wrapping_sub(inner.consumer) >= inner.shape.capacity {
+            if producer.wrapping_sub(inner.consumer) >= inner.shape.depth {
                 return Err(ENOMEM);
             }
             let slot = wqes.get_mut(*producer).ok_or(EINVAL)?;
@@ -197,9 +200,9 @@ impl RecvQueue {
             };
             if old.move_entries(&new, &mut next, end) {
                 new.set_producer(end);
-                new.set_consumer(inner.consumer);
                 inner.shape = new.shape;
                 let _old = mem::replace(&mut inner.source, Source::User(new));
+                inner.consume(0);
                 drop(inner);
                 return Ok(());
             }

@@ -26,7 +26,7 @@ pub(super) type SlotRef<'a, H> = Slot<&'a H, &'a [Sge], &'a [u8]>;
 pub(super) type SlotMut<'a, H> = Slot<&'a mut H, &'a mut [Sge], &'a mut [u8]>;
 
 /// Allocates an array that is charged to the caller's cgroup.
-pub(super) fn array<T: Clone>(value: T, len: usize) -> Result<KVVec<T>> {
+pub(crate) fn array<T: Clone>(value: T, len: usize) -> Result<KVVec<T>> {
     Ok(KVVec::from_elem(
         value,
         len,
@@ -100,7 +100,7 @@ pub(super) fn copy<T: Copy>(to: &mut [T], from: &[T]) {
 }
 
 /// Returns the length of a buffer.
-pub(super) fn total_len(sges: &[Sge]) -> u64 {
+pub(crate) fn total_len(sges: &[Sge]) -> u64 {
     let lens = sges.iter().map(|sge| u64::from(sge.parts().1));
     lens.fold(0, u64::saturating_add)
 }

@@ -105,6 +105,8 @@ pub struct Shape {
     /// The entries that fit at once. One more is the number of slots, a power of two, so this is
     /// also the mask for indices.
     pub capacity: u32,
+    /// The entries that the consumer is told it may use.
+    pub depth: u32,
     /// The base-2 logarithm of the bytes in a slot.
     pub slot_shift: u32,
     /// The SGEs that one request may have.
@@ -132,11 +134,26 @@ impl Shape {
         let quanta = (1u32 << log2_ceil(quanta)).max(MIN_SLOTS << shift);
 
         let room = (1u32 << slot_shift).saturating_sub(header);
+        let capacity = (quanta >> shift).saturating_sub(RESERVED_SLOTS);
         Ok(Self {
-            capacity: (quanta >> shift).saturating_sub(RESERVED_SLOTS),
+            capacity,
+            depth: capacity,
             slot_shift,
             sges: (room / wqe::SGE_LEN).min(max_sges),
             inline: room.min(max_inline),
+        })
+    }
+
+    /// Returns a ring that grants exactly that. It has room for one entry more, so that the driver
+    /// can see a send queue overflow before the provider refuses the request.
+    pub fn exact(kind: Kind, depth: u32, sges: u32, inline: u32) -> Result<Self, OverLimit> {
+        let roomy = Self::new(kind, depth.saturating_add(1), sges, inline);
+        let ring = roomy.or_else(|_| Self::new(kind, depth, sges, inline))?;
+        Ok(Self {
+            depth,
+            sges,
+            inline,
+            ..ring
         })
     }
 

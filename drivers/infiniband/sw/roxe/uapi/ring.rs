@@ -122,6 +122,17 @@ impl Ring {
         self.buffer.write(self.at(index, 0), &encode(completion))
     }
 
+    /// Reads the `wr_id`, the opcode and the QP of a completion back. The user may have changed them.
+    pub(crate) fn read_completion(&self, index: u32) -> Option<Completion> {
+        let entry = self.buffer.read::<32>(self.at(index, 0))?;
+        Some(Completion {
+            wr_id: WrId::user(wqe::u64_at(&entry, 0)),
+            opcode: wqe::u32_at(&entry, 12),
+            qp: wqe::u32_at(&entry, 28),
+            ..Default::default()
+        })
+    }
+
     /// Copies some of the entries before `end` to `new`, and returns whether all are there now.
     ///
     /// `next` is the first entry not copied yet. The entries keep their indices, so `new` must

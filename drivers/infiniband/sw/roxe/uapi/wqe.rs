@@ -73,11 +73,11 @@ pub struct SendWqe {
     pub destination: Option<(u32, Qpn)>,
 }
 
-fn u32_at(bytes: &[u8], offset: usize) -> u32 {
+pub(super) fn u32_at(bytes: &[u8], offset: usize) -> u32 {
     u32::from_ne_bytes(field_at(bytes, offset))
 }
 
-fn u64_at(bytes: &[u8], offset: usize) -> u64 {
+pub(super) fn u64_at(bytes: &[u8], offset: usize) -> u64 {
     u64::from_ne_bytes(field_at(bytes, offset))
 }
 

@@ -4,6 +4,10 @@
 
 use super::Device;
 use crate::{
+    checks::{
+        Member,
+        Membership, //
+    },
     doorbell::Owner,
     engine::Qp,
     prelude::*,
@@ -29,6 +33,7 @@ pub(crate) struct Context {
     pub(super) owner: Arc<Owner<Qp>>,
     /// The rings, by the page offset at which they are mapped.
     rings: Arc<Table<SharedBuffer>>,
+    membership: Option<Membership>,
 }
 
 /// The offer to map a ring. Dropping it leaves existing mappings alone.
@@ -67,6 +72,11 @@ pub(super) fn first_ring(
 }
 
 impl Context {
+    /// Returns its standing in a scope, if it is checked.
+    pub(super) fn member(&self) -> Option<&Arc<Member>> {
+        self.membership.as_ref().map(|joined| &joined.member)
+    }
+
     /// Allocates a ring, and offers it.
     pub(super) fn new_ring(&self, shape: Shape) -> Result<(Ring, Offer)> {
         let ring = Ring::new(shape)?;
@@ -83,6 +93,7 @@ impl<D: Device> rdma::Context<D> for Context {
         Ok(Self {
             owner: Owner::new(&device.engine().fifo)?,
             rings: Table::new(1..=i32::MAX as u32)?,
+            membership: device.scopes().join(&device.engine().port.link, true)?,
         })
     }
 

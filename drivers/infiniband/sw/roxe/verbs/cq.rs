@@ -10,6 +10,7 @@ use super::{
     Device, //
 };
 use crate::{
+    checks::Wakeup,
     engine::Engine,
     limits::{
         Charge,
@@ -25,7 +26,15 @@ pub(crate) struct Cq {
     pub(super) queue: Arc<CompletionQueue>,
     engine: Arc<Engine>,
     offer: CurrentOffer,
+    /// A checked user's has this.
+    wakeup: Option<Arc<Wakeup>>,
     _charge: Option<Charge>,
+}
+
+impl Drop for Cq {
+    fn drop(&mut self) {
+        self.wakeup.as_ref().inspect(|wakeup| wakeup.close());
+    }
 }
 
 impl<D: Device> rdma::Cq<D> for Cq {
@@ -37,26 +46,38 @@ impl<D: Device> rdma::Cq<D> for Cq {
     ) -> Result<(Self, u32)> {
         let engine = device.engine();
         engine.rules.check_call(Op::CreateCq)?;
-        let shape = engine.limits.shape(Kind::Completion, entries, 0, 0)?;
+        let member = user
+            .as_ref()
+            .and_then(|user| user.context().member().cloned());
+        let shape = engine
+            .limits
+            .shape(Kind::Completion, [entries, 0, 0], member.is_some())?;
         let charge = engine.limits.charge(Resource::Cq, user.is_some())?;
         let (ring, offer) = context::first_ring(user, shape)?;
+        let queue = CompletionQueue::new(shape, ring, events)?;
         let cq = Self {
-            queue: CompletionQueue::new(shape, ring, events)?,
+            wakeup: member
+                .map(|member| Wakeup::new(member, queue.clone()))
+                .transpose()?,
+            queue,
             engine: engine.clone(),
             offer,
             _charge: charge,
         };
-        Ok((cq, shape.capacity))
+        Ok((cq, shape.depth))
     }
 
     fn resize(&self, entries: u32, user: UserData<'_, D>) -> Result<u32> {
         self.engine.rules.check_call(Op::ResizeCq)?;
-        let shape = self.engine.limits.shape(Kind::Completion, entries, 0, 0)?;
+        let shape =
+            self.engine
+                .limits
+                .shape(Kind::Completion, [entries, 0, 0], self.wakeup.is_some())?;
         let (ring, offer) = context::announce_ring(user, shape)?;
         let mut current = self.offer.lock();
         self.queue.replace_ring(ring, entries)?;
         *current = Some(offer);
-        Ok(shape.capacity)
+        Ok(shape.depth)
     }
 
     fn poll(&self, buffer: &mut PollBuffer<'_>) {
@@ -67,6 +88,15 @@ impl<D: Device> rdma::Cq<D> for Cq {
     }
 
     fn arm(&self, solicited_only: bool) -> bool {
-        self.queue.arm(solicited_only)
+        // Only a user's CQ is checked, and a user's call may sleep.
+        let wakeup = self.wakeup.as_ref().filter(|_| !solicited_only);
+        if let Some(wakeup) = wakeup.filter(|_| self.queue.events.cq_user_handle().is_some()) {
+            wakeup.linger();
+        }
+        let waiting = self.queue.arm(solicited_only);
+        wakeup
+            .filter(|_| waiting)
+            .inspect(|wakeup| wakeup.armed_late());
+        waiting
     }
 }

@@ -7,6 +7,8 @@ use super::{
     Device, //
 };
 use crate::{
+    checks::Member,
+    engine::Engine,
     limits::{
         Charge,
         Resource,
@@ -18,13 +20,15 @@ use crate::{
     },
     prelude::*, //
 };
+use kernel::sync::rcu;
 use roxe_kernel::{
     mem::{
         OnDemand,
         PageList,
         Pinned,
         ScatterList,
-        StagedPages, //
+        StagedPages,
+        Watched, //
     },
     sync::Entry, //
 };
@@ -35,6 +39,8 @@ pub(crate) struct Mr {
     pub(super) mkey: Arc<Mkey>,
     /// Takes a fast-registration region's next pages, without closing its gate.
     staged: Option<Arc<StagedPages>>,
+    /// A checked user's region has this.
+    checked: Option<(Arc<Member>, Arc<Engine>)>,
     _entry: Entry<Mkey>,
     _charge: Option<Charge>,
 }
@@ -64,7 +70,9 @@ impl Mr {
         });
         let mkey = Mkey::new(pd.domain, grant, backing)?;
         entry.fill(mkey.clone())?;
+        let member = pd.member.clone().inspect(|member| member.registered(key));
         Ok(Self {
+            checked: member.map(|member| (member, pd.engine.clone())),
             key,
             mkey,
             staged,
@@ -90,9 +98,11 @@ impl<D: Device> rdma::Mr<D> for Mr {
         }
         let (link, start, size) = (&pd.engine.port.link, start as usize, len as usize);
         let grant = Some((base, len, access));
-        Self::new(pd, Resource::Mr, grant, || match on_demand {
-            true => OnDemand::new(link, start, size, access.writes()).map(Backing::OnDemand),
-            false => Pinned::new(link, start, size, access.writes()).map(Backing::Pinned),
+        let pin = || Pinned::new(link, start, size, access.writes());
+        Self::new(pd, Resource::Mr, grant, || match (on_demand, &pd.member) {
+            (true, _) => OnDemand::new(link, start, size, access.writes()).map(Backing::OnDemand),
+            (false, Some(_)) => Watched::new(pin()?, start).map(Backing::Watched),
+            (false, None) => pin().map(Backing::Pinned),
         })
     }
 
@@ -123,7 +133,17 @@ impl<D: Device> rdma::Mr<D> for Mr {
         self.staged.as_ref().ok_or(EINVAL)?.map(list)
     }
 
-    fn deregister(&self) -> Result {
-        self.mkey.close()
+    fn deregister(&self, asked: bool) -> Result {
+        let Some((member, engine)) = &self.checked else {
+            return self.mkey.close();
+        };
+        if !asked {
+            member.close();
+        }
+        self.mkey.close()?;
+        let poster = member.last_poster(self.key).get();
+        let poster = engine.qps.get(poster, &rcu::read_lock()).map(Arc::from);
+        poster.inspect(|qp| qp.deregistered(self.key));
+        Ok(())
     }
 }

@@ -4,6 +4,7 @@
 
 use super::Device;
 use crate::{
+    checks::Member,
     engine::Engine,
     limits::{
         Charge,
@@ -16,6 +17,8 @@ use crate::{
 pub(crate) struct Pd {
     pub(super) engine: Arc<Engine>,
     pub(super) domain: Domain,
+    /// A user's standing in a scope.
+    pub(super) member: Option<Arc<Member>>,
     charge: Option<Charge>,
 }
 
@@ -35,6 +38,9 @@ impl<D: Device> rdma::Pd<D> for Pd {
         Ok(Self {
             engine: engine.clone(),
             domain: Domain(NEXT.fetch_add(1, Relaxed)),
+            member: user
+                .as_ref()
+                .and_then(|user| user.context().member().cloned()),
             charge: engine.limits.charge(Resource::Pd, user.is_some())?,
         })
     }

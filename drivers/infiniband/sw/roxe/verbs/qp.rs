@@ -7,6 +7,7 @@ use super::{
     Device, //
 };
 use crate::{
+    checks::Checks,
     engine::{
         self,
         Queues,
@@ -54,10 +55,10 @@ impl Drop for Qp {
 }
 
 /// Creates the queues of a QP, and tells a user where to map them.
-fn queues(init: &QpInit<'_, impl Device>) -> Result<(Queues, [Option<Offer>; 2])> {
+fn queues(init: &QpInit<'_, impl Device>, exact: bool) -> Result<(Queues, [Option<Offer>; 2])> {
     let (pd, limits, cap) = (init.pd, &init.pd.engine.limits, init.capacity);
-    let inline = cap.max_inline_data;
-    let send_shape = limits.shape(Kind::Send, cap.max_send_wr, cap.max_send_sge, inline)?;
+    let sends = [cap.max_send_wr, cap.max_send_sge, cap.max_inline_data];
+    let send_shape = limits.shape(Kind::Send, sends, exact)?;
     let new_ring = |shape| {
         let made = init
             .user
@@ -69,7 +70,8 @@ fn queues(init: &QpInit<'_, impl Device>) -> Result<(Queues, [Option<Offer>; 2])
     let (rq, recv_offer) = match init.srq {
         Some(srq) => (srq.queue.clone(), None),
         None => {
-            let shape = limits.shape(Kind::Receive, cap.max_recv_wr, cap.max_recv_sge, 0)?;
+            let shape =
+                limits.shape(Kind::Receive, [cap.max_recv_wr, cap.max_recv_sge, 0], exact)?;
             let (ring, offer) = new_ring(shape)?;
             (RecvQueue::new(shape, ring, pd.domain, None)?, offer)
         }
@@ -106,7 +108,15 @@ impl<D: Device> rdma::Qp<D> for Qp {
             }
             _ => return Err(EOPNOTSUPP),
         };
-        let (queues, offers) = queues(&init)?;
+        let member = match init.user.is_some() || init.kind == ib::IB_QPT_GSI {
+            true => init.pd.member.clone(),
+            false => init
+                .device
+                .scopes()
+                .join(&engine.port.link, false)?
+                .map(|joined| joined.member),
+        };
+        let (queues, offers) = queues(&init, member.is_some())?;
         let context = init.user.map(|user| user.context());
         let owner = context.map_or(&engine.kernel, |context| &context.owner);
         let number = Qpn::new(entry.number());
@@ -117,6 +127,9 @@ impl<D: Device> rdma::Qp<D> for Qp {
             init.pd.domain,
             owner.clone(),
             queues,
+            member
+                .map(|member| Checks::new(member, number))
+                .transpose()?,
         )?;
         entry.fill(qp.clone())?;
         Ok(Self {
@@ -135,10 +148,10 @@ impl<D: Device> rdma::Qp<D> for Qp {
         let (send, rq) = (self.qp.queues.sq.shape, &self.qp.queues.rq);
         let receive = rq.shared.is_none().then(|| rq.shape());
         let capacity = QpCapacity {
-            max_send_wr: send.capacity,
+            max_send_wr: send.depth,
             max_send_sge: send.sges,
             max_inline_data: send.inline,
-            max_recv_wr: receive.map_or(0, |shape| shape.capacity),
+            max_recv_wr: receive.map_or(0, |shape| shape.depth),
             max_recv_sge: receive.map_or(0, |shape| shape.sges),
             max_rdma_ctxs: 0,
         };

@@ -2,6 +2,7 @@
 
 //! What the device and its port advertise. All of it works, and all of it can be created.
 
+use super::context::Context;
 use crate::{
     limits::{
         Resource,
@@ -25,10 +26,15 @@ use roxe_proto::number::MAX_MESSAGE;
 pub(crate) const FIRMWARE: &CStr = c"0.1.0";
 const FIRMWARE_NUMBER: u64 = 1 << 16;
 
+/// The limits of a ConnectX, which a checked program is shown.
+const COMMON_REQUESTS: u32 = 1 << 15;
+const COMMON_SGES: u32 = 30;
+const COMMON_READS: u32 = 16;
+
 /// No vendor's OUI. Programs know this value as that of a software device.
 const VENDOR_ID: u32 = 0xff_ffff;
 
-pub(crate) fn device(guid: [u8; 8]) -> DeviceAttributes {
+pub(crate) fn device(guid: [u8; 8], context: Option<&Context>) -> DeviceAttributes {
     const ODP_UD: u32 = IB_ODP_SUPPORT_SEND | IB_ODP_SUPPORT_RECV | IB_ODP_SUPPORT_SRQ_RECV;
 
     let mut attributes = DeviceAttributes {
@@ -77,6 +83,17 @@ pub(crate) fn device(guid: [u8; 8]) -> DeviceAttributes {
         local_ca_ack_delay: 15,
         ..Default::default()
     };
+    if context.is_some_and(|context| context.member().is_some()) {
+        let all = &mut attributes;
+        (all.max_qp_wr, all.max_srq_wr) = (COMMON_REQUESTS, COMMON_REQUESTS - 1);
+        [
+            all.max_send_sge,
+            all.max_recv_sge,
+            all.max_sge_rd,
+            all.max_srq_sge,
+        ] = [COMMON_SGES; 4];
+        [all.max_qp_rd_atom, all.max_qp_init_rd_atom] = [COMMON_READS; 2];
+    }
     let odp = &mut attributes.odp_caps;
     odp.general_caps = IB_ODP_SUPPORT.into();
     odp.per_transport_caps.ud_odp_caps = ODP_UD;

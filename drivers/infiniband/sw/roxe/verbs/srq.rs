@@ -32,6 +32,7 @@ pub(crate) struct Srq {
     pub(super) queue: Arc<RecvQueue>,
     engine: Arc<Engine>,
     offer: CurrentOffer,
+    checked: bool,
     _charge: Option<Charge>,
 }
 
@@ -44,13 +45,15 @@ impl<D: Device> rdma::Srq<D> for Srq {
     ) -> Result<Self> {
         pd.engine.rules.check_call(Op::CreateSrq)?;
         let (limits, kind) = (&pd.engine.limits, Kind::SharedReceive);
-        let shape = limits.shape(kind, attributes.max_wr, attributes.max_sge, 0)?;
+        let checked = pd.member.is_some();
+        let shape = limits.shape(kind, [attributes.max_wr, attributes.max_sge, 0], checked)?;
         let charge = pd.charge(Resource::Srq)?;
         let (ring, offer) = context::first_ring(user, shape)?;
         Ok(Self {
             queue: RecvQueue::new(shape, ring, pd.domain, Some(events))?,
             engine: pd.engine.clone(),
             offer,
+            checked,
             _charge: charge,
         })
     }
@@ -58,7 +61,7 @@ impl<D: Device> rdma::Srq<D> for Srq {
     fn query(&self) -> SrqAttributes {
         let shape = self.queue.shape();
         SrqAttributes {
-            max_wr: shape.capacity,
+            max_wr: shape.depth,
             max_sge: shape.sges,
             srq_limit: self.queue.limit(),
         }
@@ -73,9 +76,11 @@ impl<D: Device> rdma::Srq<D> for Srq {
         self.engine.rules.check_call(Op::ModifySrq)?;
         let mut current = self.offer.lock();
         let (limits, kind, old) = (&self.engine.limits, Kind::SharedReceive, self.queue.shape());
-        let new = max_wr.map_or(Ok(old), |entries| limits.shape(kind, entries, old.sges, 0))?;
+        let new = max_wr.map_or(Ok(old), |entries| {
+            limits.shape(kind, [entries, old.sges, 0], self.checked)
+        })?;
         let armed = limit.unwrap_or_else(|| self.queue.limit());
-        limits.check("the SRQ's max_wr", new.capacity, armed)?;
+        limits.check("the SRQ's max_wr", new.depth, armed)?;
 
         if let Some(entries) = max_wr {
             let user = user.ok_or(EOPNOTSUPP)?;

@@ -3,6 +3,7 @@
 //! What a responder needs from its QP: the receive queue, memory and the CQ.
 
 use crate::{
+    checks::Subject,
     engine::turn::{
         Due,
         Turn, //
@@ -69,7 +70,15 @@ impl<'a> Host<'a> {
 
     fn scatter(&self, offset: u32, from: (&Payload<'_>, u32), len: u32) -> Result<(), AccessError> {
         let memory = self.turn.memory(self.turn.qp.queues.rq.domain);
-        memory.scatter((self.receive.sges(), offset), from, len)
+        memory.scatter((self.receive.sges(), offset), from, len)?;
+        if let Some(checks) = &self.turn.qp.checks {
+            checks.accessed(&memory, self.subject());
+        }
+        Ok(())
+    }
+
+    fn subject(&self) -> Subject<'_> {
+        Subject::receive(self.receive.wr_id, self.receive.sges())
     }
 
     /// Adds where a datagram came from.
@@ -94,7 +103,7 @@ impl responder::Host for Host<'_> {
     fn take_receive(&mut self) -> Option<Result<u64, Cause>> {
         let (turn, rq) = (self.turn, &self.turn.qp.queues.rq);
         if turn.is_selected(Interest::Requests) && self.verdict.is_none() && rq.len() > 0 {
-            let ask = |packet: &Packet| turn.qp.hooks.receive(turn, &packet.run.body);
+            let ask = |packet: &Packet| turn.qp.apart.hooks.receive(turn, &packet.run.body);
             self.verdict = self.packet.and_then(ask);
         }
         let failure = match self.verdict {
@@ -128,6 +137,9 @@ impl responder::Host for Host<'_> {
         let received = match result {
             Ok(received) => received,
             Err(cause) => {
+                if let Some(checks) = &self.turn.qp.checks {
+                    checks.failed(&self.remote(), self.subject(), cause);
+                }
                 // Whoever sees the CQE must find the QP in its new state.
                 self.turn.fail(None);
                 return self

@@ -3,8 +3,10 @@
 //! What a requester needs from its QP: the send queue, memory and the CQ.
 
 use crate::{
+    checks::Sends,
     engine::{
         turn::Turn,
+        Queues,
         State, //
     },
     faults::{
@@ -17,8 +19,9 @@ use crate::{
     queue::{
         Fetched,
         Queue,
-        SendQueue, //
+        SendWqe, //
     },
+    uapi,
 };
 use roxe_proto::{
     request::Sender,
@@ -34,6 +37,8 @@ pub(super) struct Requests {
     pub(super) injection: Option<Injection>,
     /// Whether the newest request asks for a completion.
     pub(super) signaled: bool,
+    /// A checked QP has this.
+    pub(super) sends: Option<KBox<Sends>>,
 }
 
 pub(super) struct Host<'a> {
@@ -44,9 +49,14 @@ pub(super) struct Host<'a> {
 }
 
 impl Requests {
-    pub(super) fn new(sq: &SendQueue) -> Result<Self> {
+    pub(super) fn new(queues: &Queues, checked: bool) -> Result<Self> {
+        let sends = checked.then(|| {
+            let cq = queues.send_cq.events.cq_user_handle();
+            Sends::new(&queues.sq, cq.is_some_and(uapi::polls_in_place))
+        });
         Ok(Self {
-            fetched: Fetched::new(sq.shape)?,
+            sends: sends.transpose()?,
+            fetched: Fetched::new(queues.sq.shape)?,
             qkey: 0,
             injection: None,
             signaled: false,
@@ -70,39 +80,61 @@ impl Requests {
     }
 }
 
+/// Copies and validates the next request, if there is one.
+#[inline]
+pub(super) fn fetch<'a>(
+    turn: &Turn<'_>,
+    fetched: &'a mut Fetched,
+    qkey: u32,
+) -> Option<&'a SendWqe> {
+    let qp = turn.qp;
+    if !fetched.can_fetch(&qp.queues.sq) {
+        return None;
+    }
+    let sender = Sender {
+        service: qp.service,
+        number: qp.number,
+        qkey,
+        port_mtu: qp.engine.port.mtu(),
+    };
+    fetched.fetch(&qp.queues.sq, &sender, |ah, to| {
+        let (domain, path) = &*qp.engine.ahs.get(ah, turn.bh)?;
+        (*domain == qp.domain).then(|| between(*path, qp.number, to))
+    })
+}
+
 impl Host<'_> {
-    fn fetch(&mut self, index: u32) -> Option<Request> {
+    /// Returns a request that the requester has not seen yet.
+    fn start(&mut self, index: u32) -> Option<Request> {
         let (turn, qp, requests) = (self.turn, self.turn.qp, &mut *self.requests);
-        if !requests.fetched.can_fetch(&qp.queues.sq) {
-            return None;
-        }
-        let sender = Sender {
-            service: qp.service,
-            number: qp.number,
-            qkey: requests.qkey,
-            port_mtu: qp.engine.port.mtu(),
+        let wqe = match requests
+            .checked(turn)
+            .map(|mut checked| checked.start(turn, index))
+        {
+            Some(started) => requests.fetched.get(index).filter(|_| started)?,
+            None => fetch(turn, &mut requests.fetched, requests.qkey)?,
         };
-        let wqe = requests.fetched.fetch(&qp.queues.sq, &sender, |ah, to| {
-            let (domain, path) = &*qp.engine.ahs.get(ah, turn.bh)?;
-            (*domain == qp.domain).then(|| between(*path, qp.number, to))
-        })?;
         turn.stats.add(Counter::SendWrs, 1);
         requests.signaled = wqe.signaled || qp.queues.signal_all;
         if turn.is_selected(Interest::Requests) && matches!(qp.state(), State::Rts | State::Sqd) {
-            requests.injection = qp.hooks.request(turn, index, &wqe.request.work);
+            requests.injection = qp.apart.hooks.request(turn, index, &wqe.request.work);
         }
         requests.injection.is_none().then_some(wqe.request)
     }
 
     fn scatter(
-        &self,
+        &mut self,
         index: u32,
         offset: u32,
         from: (&Payload<'_>, u32),
         len: u32,
     ) -> Result<(), AccessError> {
         let memory = self.turn.memory(self.turn.qp.domain);
-        memory.scatter((self.requests.fetched.sges(index), offset), from, len)
+        memory.scatter((self.requests.fetched.sges(index), offset), from, len)?;
+        if let Some(mut checked) = self.requests.checked(self.turn) {
+            checked.placed(self.turn, index);
+        }
+        Ok(())
     }
 }
 
@@ -110,9 +142,14 @@ impl requester::Host for Host<'_> {
     #[inline]
     fn request(&mut self, index: u32) -> Option<Request> {
         let hidden = self.requests.injection.as_ref().map(|hit| hit.index);
-        match self.requests.fetched.get(index) {
+        let started = self
+            .requests
+            .sends
+            .as_ref()
+            .is_none_or(|sends| sends.has_started(index));
+        match self.requests.fetched.get(index).filter(|_| started) {
             Some(wqe) => (hidden != Some(index)).then_some(wqe.request),
-            None => self.fetch(index),
+            None => self.start(index),
         }
     }
 
@@ -129,8 +166,11 @@ impl requester::Host for Host<'_> {
         self.scatter(index, 0, (&Payload::Bytes(&bytes), 0), Atomic::LEN)
     }
 
-    fn complete(&mut self, _index: u32, result: Result<(), Cause>) {
+    fn complete(&mut self, index: u32, result: Result<(), Cause>) {
         let (turn, qp) = (self.turn, self.turn.qp);
+        if let Some(mut checked) = self.requests.checked(turn) {
+            checked.completing(turn, index, result);
+        }
         // The slot is freed first, or a repost that follows the CQE at once could find it taken.
         let Some(wqe) = self.requests.fetched.complete(&qp.queues.sq) else {
             return;
@@ -153,7 +193,11 @@ impl requester::Host for Host<'_> {
         turn.stats.add(Counter::Sends, wqe.opcode.is_send().into());
         if wqe.signaled || qp.queues.signal_all {
             completion.byte_len = wqe.request.len;
-            turn.complete(Queue::Send, completion, false);
+            let message = wqe.opcode.carries_data();
+            match self.requests.checked(turn) {
+                Some(mut checked) => checked.complete(turn, index, completion, message),
+                None => turn.complete(Queue::Send, completion, false),
+            }
         }
     }
 

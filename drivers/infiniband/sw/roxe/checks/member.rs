@@ -1,0 +1,178 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A context that is checked, or a kernel consumer's QP.
+
+use super::{
+    finding::Finding,
+    Scope, //
+};
+use crate::prelude::*;
+use core::fmt;
+use kernel::sync::rcu;
+use roxe_kernel::{
+    process::Process,
+    sync::Entry, //
+};
+use roxe_proto::schedule::Schedule;
+
+/// The keys for which a member remembers the last QP that has posted them.
+const RECENT_KEYS: usize = 256;
+
+/// What the contexts of one process share, so that its schedule does not depend on other processes.
+pub(super) struct Tempo {
+    qps: Atomic<u32>,
+    cqs: Atomic<u32>,
+    /// The ordinal of the QP that has rung last, and when that request may start.
+    newest: (Atomic<u32>, Atomic<u64>),
+}
+
+/// It may be dropped in softirq context.
+pub(crate) struct Member {
+    scope: Arc<Scope>,
+    tempo: Arc<Tempo>,
+    /// `None` for a kernel consumer.
+    process: Option<Process>,
+    pid: u32,
+    comm: [u8; 16],
+    device: [u8; Link::MAX_NAME],
+    /// The lowest and the highest index that its regions have had.
+    keys: (Atomic<u32>, Atomic<u32>),
+    posters: [Atomic<u32>; RECENT_KEYS],
+    /// The core is destroying what the program has left, in an order of its own.
+    closing: Atomic<bool>,
+}
+
+/// A member, as its context holds it.
+pub(crate) struct Membership {
+    pub(crate) member: Arc<Member>,
+    _tempo: Option<Entry<Tempo>>,
+}
+
+impl Membership {
+    /// Makes a member of the current process, or of a kernel consumer. May sleep.
+    pub(super) fn new(scope: Arc<Scope>, device: [u8; Link::MAX_NAME], user: bool) -> Result<Self> {
+        let (id, comm) = if user {
+            system::current_process()
+        } else {
+            (0, [0; 16])
+        };
+        let shared = scope.tempos.get(id, &rcu::read_lock()).map(Arc::from);
+        let mut entry = (user && shared.is_none())
+            .then(|| scope.tempos.reserve_exact(id).ok())
+            .flatten();
+        let tempo = Tempo {
+            qps: Atomic::new(0),
+            cqs: Atomic::new(0),
+            newest: (Atomic::new(0), Atomic::new(0)),
+        };
+        let tempo = shared.map_or_else(|| Arc::new(tempo, GFP_KERNEL_ACCOUNT), Ok)?;
+        entry
+            .as_mut()
+            .map(|entry| entry.fill(tempo.clone()))
+            .transpose()?;
+
+        let member = Member {
+            process: user.then(Process::current).transpose()?,
+            pid: if user {
+                scope.owner.ids_of_current().0
+            } else {
+                0
+            },
+            scope,
+            tempo,
+            comm,
+            device,
+            keys: (Atomic::new(u32::MAX), Atomic::new(0)),
+            posters: core::array::from_fn(|_| Atomic::new(0)),
+            closing: Atomic::new(false),
+        };
+        Ok(Self {
+            member: Arc::new(member, GFP_KERNEL_ACCOUNT)?,
+            _tempo: entry,
+        })
+    }
+}
+
+impl Member {
+    /// Returns whether it is still checked.
+    pub(super) fn is_checked(&self) -> bool {
+        self.scope.is_open() && !peek(&self.closing)
+    }
+
+    /// Ends its findings, since its context is being closed.
+    pub(crate) fn close(&self) {
+        self.closing.store(true, Release);
+    }
+
+    /// Returns the ID by which the command knows the current thread.
+    pub(super) fn current_thread(&self) -> u32 {
+        self.scope.owner.ids_of_current().1
+    }
+
+    pub(super) fn next_qp(&self) -> (u32, Schedule) {
+        let ordinal = self.tempo.qps.fetch_add(1, Relaxed);
+        (ordinal, Schedule::new(self.scope.settings.seed, ordinal))
+    }
+
+    pub(super) fn next_cq(&self) -> Schedule {
+        Schedule::new(
+            self.scope.settings.seed,
+            self.tempo.cqs.fetch_add(1, Relaxed),
+        )
+    }
+
+    /// Notes that the QP with `ordinal` has rung for a request that may start at `due`.
+    pub(super) fn rang(&self, ordinal: u32, due: Time) {
+        self.tempo.newest.0.store(ordinal, Relaxed);
+        self.tempo.newest.1.store(due.0, Relaxed);
+    }
+
+    /// Returns when the process's newest request may start, unless that is of QP `ordinal`.
+    pub(super) fn rang_after(&self, ordinal: u32) -> Option<Time> {
+        let (newest, due) = &self.tempo.newest;
+        (peek(newest) != ordinal).then(|| Time(peek(due)))
+    }
+
+    /// Notes a new region. Indices are handed out in a cycle, so a free one between the member's
+    /// first and last has been a key.
+    pub(crate) fn registered(&self, key: Key) {
+        let (lowest, highest) = &self.keys;
+        lowest.store(peek(lowest).min(key.index()), Relaxed);
+        highest.store(peek(highest).max(key.index()), Relaxed);
+    }
+
+    pub(super) fn has_had(&self, key: Key) -> bool {
+        (peek(&self.keys.0)..=peek(&self.keys.1)).contains(&key.index())
+    }
+
+    fn poster(&self, key: Key) -> Option<&Atomic<u32>> {
+        self.posters.get(key.index() as usize % RECENT_KEYS)
+    }
+
+    pub(super) fn posted(&self, key: Key, qp: Qpn) {
+        self.poster(key)
+            .inspect(|poster| poster.store(qp.get(), Relaxed));
+    }
+
+    /// Returns the QP that is likeliest to have a request that needs `key`.
+    pub(crate) fn last_poster(&self, key: Key) -> Qpn {
+        Qpn::new(self.poster(key).map_or(0, peek))
+    }
+
+    pub(super) fn report(&self, finding: &Finding<'_>, bh: &Bh) {
+        // Names are anyone's text, so they travel in hex.
+        let name = |out: &mut dyn fmt::Write, word: &str, name: &[u8]| {
+            let mut bytes = name.iter().take_while(|byte| **byte != 0);
+            write!(out, " {word}=").and(bytes.try_for_each(|byte| write!(out, "{byte:02x}")))
+        };
+        if self.is_checked() {
+            self.scope.report(self.process.as_ref(), bh, |out| {
+                write!(out, "finding pid={}", self.pid)?;
+                name(out, "comm", &self.comm)?;
+                name(out, "device", &self.device)?;
+                finding.write(out, self.process.is_some())?;
+                out.write_char('\n')
+            });
+        }
+    }
+}

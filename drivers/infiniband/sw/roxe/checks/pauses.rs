@@ -1,0 +1,82 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The pause between a message's first bytes and its last.
+//!
+//! Only the last packet waits, and only until another arrives. So a pause loses no packet, and
+//! costs a stream nothing. On the direct route the requester waits with nothing outstanding. On
+//! the wire its timer runs, so there is a pause only where that is likely to be long.
+
+use super::Checks;
+use crate::prelude::*;
+
+/// The shortest ACK timeout beside which a pause is nothing: 17 ms.
+const PATIENT_TIMEOUT: u8 = 12;
+
+/// What the receive lock of a checked QP guards.
+#[derive(Default)]
+pub(crate) struct Pauses {
+    messages: u32,
+    /// The last packet that has had to wait.
+    psn: Option<Psn>,
+    /// The end of its wait, while that lasts.
+    until: Option<Time>,
+    /// Whether the peer may time out during a pause.
+    hurried: bool,
+}
+
+impl Pauses {
+    /// The most bytes that land early of a message that is one packet.
+    pub(crate) const EARLY: usize = 64;
+
+    /// Learns the QP's own ACK timeout. Its peer's is usually the same.
+    pub(crate) fn set_timeout(&mut self, code: u8) {
+        self.hurried |= (1..PATIENT_TIMEOUT).contains(&code);
+    }
+
+    /// Returns the end of the pause, if there is one that has not ended.
+    pub(crate) fn until(&self) -> Option<Time> {
+        self.until.filter(|until| *until > Time(system::now()))
+    }
+
+    /// Returns whether `run` ends with the packet that has had to wait.
+    pub(crate) fn is_again(&self, run: &Run) -> bool {
+        self.psn == Some(run.last_psn())
+    }
+
+    /// Ends the pause, and returns whether there was one. A `resend` shows that it was too long.
+    pub(crate) fn end(&mut self, resend: bool) -> bool {
+        self.hurried |= resend;
+        self.until.take().is_some()
+    }
+
+    /// Returns how long the last packet of `run` is to wait, and how many bytes of it land before.
+    ///
+    /// No aligned word is torn, and a message of less than two is not.
+    pub(crate) fn choose(
+        &mut self,
+        checks: &Checks,
+        run: &Run,
+        direct: bool,
+    ) -> Option<(u64, usize)> {
+        let placed = matches!(run.body, Body::Send(_) | Body::Write { .. });
+        if !placed || !run.last || self.is_again(run) {
+            return None;
+        }
+        self.messages = self.messages.wrapping_add(1);
+        let pause = checks.schedule.pause(self.messages)?;
+        let alone = run.first && run.packets == 1;
+        let early = if alone {
+            (run.len as usize / 2).min(Self::EARLY) & !7
+        } else {
+            0
+        };
+        let allowed = (direct || !self.hurried) && checks.member.is_checked();
+        (allowed && (early > 0 || !alone)).then_some((pause, early))
+    }
+
+    /// Starts a pause for the packet with `psn`, and returns its end.
+    pub(crate) fn start(&mut self, psn: Psn, nanos: u64) -> Time {
+        self.psn = Some(psn);
+        *self.until.insert(Time(system::now()).after(nanos))
+    }
+}
