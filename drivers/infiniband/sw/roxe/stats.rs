@@ -225,6 +225,7 @@ fn operation(body: &Body) -> &'static CStr {
         Body::Ack(Syndrome::Ack, _) => c"ack",
         Body::Ack(Syndrome::Rnr(_), _) => c"rnr_nak",
         Body::Ack(..) => c"nak",
+        Body::Congestion => c"cnp",
     }
 }
 

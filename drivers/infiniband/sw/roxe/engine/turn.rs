@@ -82,6 +82,7 @@ impl Stop {
             Self::Requester(Wait::Idle | Wait::Failed) => "nothing",
             Self::Requester(Wait::Response) => "response",
             Self::Requester(Wait::Window) => "window",
+            Self::Requester(Wait::Rate) => "rate",
             Self::Requester(Wait::ReadDepth) => "read_depth",
             Self::Requester(Wait::Fence) => "fence",
             Self::Requester(Wait::Rnr) => "rnr",

@@ -84,6 +84,13 @@ counters! {
     /// A SEND was longer than its receive buffer, on RC.
     RespLocalLengthError = c"resp_local_length_error",
 
+    /// A packet arrived marked CE.
+    EcnMarked = c"np_ecn_marked_roce_packets",
+    /// A CNP was sent.
+    CnpSent = c"np_cnp_sent",
+    /// A CNP arrived for a QP that had something to slow down.
+    CnpHandled = c"rp_cnp_handled",
+
     /// Packets sent, or delivered on the direct route.
     SentPackets = c"sent_pkts",
     /// Bytes of those packets, from the IP header to the ICRC.
@@ -127,8 +134,8 @@ counters! {
     DropVersion = c"rx_drop_version",
     /// Dropped: a P_Key outside the default partition.
     DropPkey = c"rx_drop_pkey",
-    /// Dropped: a congestion notice.
-    DropCnp = c"rx_drop_cnp",
+    /// Dropped: a CNP for a QP that had nothing to slow down.
+    CnpIgnored = c"rp_cnp_ignored" | c"rx_drop_cnp",
     /// Dropped: no QP has that number.
     DropUnknownQp = c"rx_drop_unknown_qp",
     /// Dropped: the opcode is not of the QP's transport.

@@ -101,6 +101,8 @@ pub enum Action {
     Reorder,
     /// Flips a bit that the ICRC covers.
     Corrupt,
+    /// Sets a packet's ECN field to CE.
+    Mark,
     /// Fails a work request.
     Status(Status),
     /// Answers a request with an RNR NAK.
@@ -123,7 +125,7 @@ impl Action {
     fn is_for_packets(self) -> bool {
         use Action::*;
 
-        matches!(self, Drop | Duplicate | Delay(_) | Reorder | Corrupt)
+        matches!(self, Drop | Duplicate | Delay(_) | Reorder | Corrupt | Mark)
     }
 
     fn is_for_device(self) -> bool {

@@ -22,6 +22,7 @@
     clippy::unwrap_used
 )]
 
+pub mod congestion;
 pub mod counter;
 pub mod error;
 pub mod faults;

@@ -19,6 +19,7 @@ use self::{
     window::Window, //
 };
 use crate::{
+    congestion::Throttle,
     prelude::*,
     request::Work, //
 };
@@ -115,6 +116,8 @@ pub enum Wait {
     Response,
     /// The send window is full.
     Window,
+    /// CNPs have lowered the rate of a UC or UD QP. [`Requester::deadline`] says how long for.
+    Rate,
     /// `max_rd_atomic` requests are outstanding.
     ReadDepth,
     /// The next request waits for earlier ones.
@@ -161,6 +164,7 @@ pub struct Requester {
     timer: Timer,
     losses: Losses,
     window: Window,
+    throttle: Throttle,
     /// The last run left without its last packet, which is the one that asks for an ACK.
     cut_short: bool,
     /// A resend has begun at `acked`, so responses from beyond it are no news.
@@ -192,6 +196,7 @@ impl Requester {
             timer: Timer::Off,
             losses: Losses::NONE,
             window: Window::new(),
+            throttle: Throttle::OPEN,
             cut_short: false,
             recovering: false,
             draining: false,
@@ -215,6 +220,10 @@ impl Requester {
     /// Stops or resumes the starting of new requests.
     pub fn set_draining(&mut self, draining: bool) {
         self.draining = draining;
+        // A request that could not leave has not begun, so it no longer waits to.
+        if self.is_drained() && matches!(self.timer, Timer::Ack(_) | Timer::Early(_)) {
+            self.timer = Timer::Off;
+        }
     }
 
     /// Goes on after a flush, as a QP does that leaves SQE.
@@ -277,7 +286,10 @@ impl Requester {
             return Err(Wait::Fence);
         }
         match request.work {
-            Work::Message(body) => return self.next_run(&request, body, limit).map(Step::Send),
+            Work::Message(body) => {
+                let limit = self.throttled(host, limit)?;
+                return self.next_run(&request, body, limit).map(Step::Send);
+            }
             Work::Invalid(cause) => self.refuse(host, self.next.index, cause),
             Work::Local(KeyChange::Invalidate(_)) if fresh && self.acked != self.next => {
                 return Err(Wait::Fence);
@@ -315,6 +327,20 @@ impl Requester {
                 true => Wait::Response,
                 false => Wait::Idle,
             })
+    }
+
+    #[inline]
+    fn throttled(&mut self, host: &mut impl Host, mut limit: Limit) -> Result<Limit, Wait> {
+        if !limit.direct {
+            match self.throttle.allowance(self.config.mtu, || host.now()) {
+                Ok(packets) => limit.packets = limit.packets.min(packets),
+                Err(until) => {
+                    self.timer = Timer::Rate(until);
+                    return Err(Wait::Rate);
+                }
+            }
+        }
+        Ok(limit)
     }
 
     #[inline]
@@ -373,6 +399,7 @@ impl Requester {
         if packets == 0 {
             return;
         }
+        let oldest = self.is_rewound();
         self.cut_short = packets < outgoing.run.packets;
         let resent = self.frontier.psn.since(self.next.psn).min(packets);
         if resent > 0 {
@@ -387,12 +414,32 @@ impl Requester {
         }
 
         if self.config.service != Service::Rc {
+            self.throttle.spend(&outgoing.run, packets, self.config.mtu);
             if self.acked.advance(packets, outgoing.psns) {
                 host.complete(outgoing.index, Ok(()));
             }
-        } else if self.timer == Timer::Off {
+        } else if oldest || self.timer == Timer::Off {
             self.timer = Timer::Restart;
         }
+    }
+
+    /// Notes that nothing of the run from the last poll could leave, as the host's queue is full.
+    ///
+    /// If that lasts, an RC requester runs out of retries as it does with a silent peer.
+    pub fn blocked(&mut self) {
+        if self.config.service == Service::Rc && self.timer == Timer::Off {
+            self.timer = Timer::Restart;
+        }
+    }
+
+    /// Takes a CNP, or the mark on a READ response. Returns whether there was something to slow
+    /// down.
+    pub fn congested(&mut self, host: &mut impl Host) -> bool {
+        if self.config.service != Service::Rc {
+            return self.throttle.congested(host.now());
+        }
+        self.window.halve();
+        self.is_awaiting()
     }
 
     #[inline]

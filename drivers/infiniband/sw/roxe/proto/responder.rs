@@ -22,6 +22,7 @@ use self::{
     },
 };
 use crate::{
+    congestion::Throttle,
     prelude::*,
     run::Atomic, //
 };
@@ -140,6 +141,8 @@ pub struct Responder<S> {
     /// The receive WQE that the host holds: the length of its buffer, or why it is malformed.
     receive: Option<Result<u64, Cause>>,
     replies: Replies<S>,
+    /// Limits READ data.
+    throttle: Throttle,
     /// The ACK or NAK to send once the replies before it have left.
     ack: Option<(Psn, Syndrome)>,
     /// The peer has been told that `expected` is missing or refused.
@@ -160,6 +163,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
             message: Message::None,
             receive: None,
             replies: Replies::new(replies),
+            throttle: Throttle::OPEN,
             ack: None,
             nak_sent: false,
             dropped: psn,
@@ -202,6 +206,32 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
     /// Returns at most how many READs and atomics wait for their reply to leave.
     pub fn pending_replies(&self) -> u32 {
         self.replies.pending()
+    }
+
+    /// Returns whether a run of requests would be taken for a sign of loss.
+    pub fn is_ahead(&self, run: &Run) -> bool {
+        let ahead = run.psn != self.expected && !run.psn.is_behind(self.expected);
+        match self.config.service {
+            Service::Rc => ahead && !self.nak_sent,
+            Service::Uc => ahead,
+            Service::Ud => false,
+        }
+    }
+
+    /// Takes a CNP, and returns whether there was READ data to slow down.
+    pub fn congested(&mut self, now: Time) -> bool {
+        self.throttle.congested(now)
+    }
+
+    /// Returns the most packets to poll for on the wire, or when to ask again.
+    ///
+    /// Only READ data that has drawn a CNP is limited, and only then is `now` called.
+    #[inline]
+    pub fn allowance(&mut self, now: impl FnOnce() -> Time) -> Result<u32, Time> {
+        match self.replies.is_reading() {
+            true => self.throttle.allowance(self.config.mtu, now),
+            false => Ok(u32::MAX),
+        }
     }
 
     /// Takes a run of requests, and returns how many of its packets are dealt with.
@@ -411,6 +441,9 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
             _ if packets == 0 => {}
             Body::Ack(..) => self.ack = None,
             _ => self.replies.sent(packets, self.config.mtu),
+        }
+        if response.run.len > 0 {
+            self.throttle.spend(&response.run, packets, self.config.mtu);
         }
     }
 

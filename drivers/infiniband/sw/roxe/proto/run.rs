@@ -115,6 +115,8 @@ pub enum Body {
     Ack(Syndrome, Msn),
     /// The value that an atomic found.
     AtomicAck(u64, Msn),
+    /// A CNP: packets of the QP that receives it have arrived marked. It has no PSN.
+    Congestion,
 }
 
 impl Body {
@@ -122,7 +124,7 @@ impl Body {
     pub const fn is_response(&self) -> bool {
         matches!(
             self,
-            Self::ReadResponse(_) | Self::Ack(..) | Self::AtomicAck(..)
+            Self::ReadResponse(_) | Self::Ack(..) | Self::AtomicAck(..) | Self::Congestion
         )
     }
 }

@@ -41,8 +41,6 @@ pub enum Reject {
     Version,
     /// The P_Key is not of the default partition.
     Pkey,
-    /// It is a congestion notice.
-    Cnp,
     /// The opcode is of a transport other than RC, UC and UD.
     Transport,
 }
@@ -54,7 +52,6 @@ impl Reject {
             Self::Malformed => Counter::DropMalformed,
             Self::Version => Counter::DropVersion,
             Self::Pkey => Counter::DropPkey,
-            Self::Cnp => Counter::DropCnp,
             Self::Transport => Counter::DropTransport,
         }
     }
@@ -83,7 +80,10 @@ impl Packet {
         let envelope = Envelope::parse(&mut reader, len).ok_or(Reject::Malformed)?;
         let (service, destination, mut run, pad) = transport::parse(&mut reader)?;
         let offset = head.len().saturating_sub(reader.remaining()) as u32;
-        let bare = matches!(run.body, Body::Ack(..) | Body::AtomicAck(..));
+        let bare = matches!(
+            run.body,
+            Body::Ack(..) | Body::AtomicAck(..) | Body::Congestion
+        );
         run.len = len
             .checked_sub(offset.saturating_add(pad).saturating_add(ICRC_LEN))
             .filter(|payload| len & 3 == 0 && !(bare && (payload | pad) != 0))

@@ -125,7 +125,7 @@ fn each_bad_field_has_its_counter() {
         ("no room for the pad", 29, 0x10, Counter::DropMalformed),
         ("a UC READ", 28, 0x2c, Counter::DropTransport),
         ("XRC", 28, 0xa4, Counter::DropTransport),
-        ("a CNP", 28, 0x81, Counter::DropCnp),
+        ("a short CNP", 28, 0x81, Counter::DropMalformed),
         ("the version", 29, 1, Counter::DropVersion),
         ("the P_Key", 31, 0xfe, Counter::DropPkey),
     ];
@@ -232,10 +232,13 @@ fn parse_and_verify(text: &str) {
         let fields = Vec::from_iter(line.split('|').map(str::trim));
         let (label, bytes) = (fields[0], from_hex(fields.last().unwrap()));
         assert!(frame::verify(&bytes), "{label}");
-        let (packet, payload) = match frame::parse(&bytes) {
-            Err(Counter::DropCnp) if label.ends_with("cnp") => continue,
-            parsed => parsed.expect(label),
-        };
+        let (packet, payload) = frame::parse(&bytes).expect(label);
+        if label.ends_with("cnp") {
+            let (ours, at) = (frame::encode(&packet, payload), bytes.len() - 32);
+            assert_eq!(packet.run.body, Body::Congestion, "{label}");
+            assert_eq!(ours[at..at + 28], bytes[at..at + 28], "{label}");
+            continue;
+        }
         let operation = match packet.run.body {
             Body::Send(_) | Body::Datagram { .. } => "send",
             Body::Write { .. } => "write",

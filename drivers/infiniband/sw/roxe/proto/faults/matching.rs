@@ -48,7 +48,7 @@ impl Op {
             Body::Atomic(..) => Self::Atomic,
             Body::Flush(..) => Self::Flush,
             Body::ReadResponse(_) => Self::ReadResponse,
-            Body::Ack(..) => Self::Ack,
+            Body::Ack(..) | Body::Congestion => Self::Ack,
             Body::AtomicAck(..) => Self::AtomicAck,
         }
     }

@@ -121,6 +121,7 @@ pub(super) const PLAIN_ACTIONS: Names<Action> = Names(&[
     (c"duplicate", Action::Duplicate),
     (c"reorder", Action::Reorder),
     (c"corrupt", Action::Corrupt),
+    (c"mark", Action::Mark),
     (c"rnr", Action::Rnr),
     (c"qp_fatal", Action::QpFatal),
     (c"cq_overrun", Action::CqOverrun),

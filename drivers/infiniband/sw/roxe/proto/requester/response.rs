@@ -68,6 +68,22 @@ impl Requester {
         run.packets
     }
 
+    /// Returns whether a run of responses may be taken for an implied NAK.
+    ///
+    /// It errs only for a response to a SEND or WRITE that has a READ or an atomic behind it.
+    pub fn is_ahead(&self, run: &Run) -> bool {
+        let before = run.psn.since(self.acked.psn);
+        let covered = match run.body {
+            Body::Ack(Syndrome::Ack, _) => before.saturating_add(1),
+            Body::Ack(Syndrome::Reserved(_), _) | Body::Congestion => return false,
+            _ => before,
+        };
+        self.replies > 0
+            && !self.recovering
+            && before < self.frontier.psn.since(self.acked.psn)
+            && covered > 0
+    }
+
     #[inline(always)]
     fn respond(&mut self, host: &mut impl Host, run: &Run, from: u32) -> Result<(), Refusal> {
         let before = run.psn.since(self.acked.psn);
@@ -76,7 +92,7 @@ impl Requester {
         }
         match run.body {
             Body::Ack(Syndrome::Ack, _) => self.acknowledge(host, before.saturating_add(1)),
-            Body::Ack(Syndrome::Reserved(_), _) => Err(Refusal::Stale),
+            Body::Ack(Syndrome::Reserved(_), _) | Body::Congestion => Err(Refusal::Stale),
             // The resend that this asks for is already due, so it must not cost another retry.
             // rxe follows an RNR NAK with a sequence NAK for the same PSN, and links duplicate.
             Body::Ack(Syndrome::Rnr(_) | Syndrome::Sequence, _)

@@ -21,6 +21,8 @@ pub(super) enum Timer {
     /// A part of the ACK timeout, after which a requester resends without using a retry.
     Early(Time),
     Rnr(Time),
+    /// When the throttle lets the next packet go.
+    Rate(Time),
 }
 
 /// The losses that a peer has reported lately.
@@ -53,7 +55,7 @@ impl Requester {
             };
         }
         match self.timer {
-            Timer::Ack(deadline) | Timer::Early(deadline) | Timer::Rnr(deadline) => Some(deadline),
+            Timer::Ack(at) | Timer::Early(at) | Timer::Rnr(at) | Timer::Rate(at) => Some(at),
             Timer::Off | Timer::Restart => None,
         }
     }
@@ -61,7 +63,9 @@ impl Requester {
     /// Acts on the deadline if it has come.
     pub fn expire(&mut self, host: &mut impl Host) {
         match self.timer {
-            Timer::Rnr(deadline) if host.now() >= deadline => self.timer = Timer::Off,
+            Timer::Rnr(deadline) | Timer::Rate(deadline) if host.now() >= deadline => {
+                self.timer = Timer::Off;
+            }
             Timer::Ack(deadline) if host.now() >= deadline => {
                 self.window.collapse();
                 self.retry(host, Counter::LocalAckTimeout);

@@ -154,6 +154,11 @@ impl<S: DerefMut<Target = [Reply]>> Replies<S> {
         None
     }
 
+    /// Returns whether READ data is the next to send.
+    pub(super) fn is_reading(&mut self) -> bool {
+        (self.current()).is_some_and(|reply| matches!(reply.answer, Answer::Data(_)))
+    }
+
     pub(super) fn poll(&mut self, packets: u32, mtu: Mtu) -> Option<Response> {
         let reply = self.current()?;
         let mut run = Run::only(reply.next, Body::ReadResponse(reply.msn));

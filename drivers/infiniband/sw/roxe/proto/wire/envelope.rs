@@ -62,6 +62,12 @@ impl Envelope {
         is_mapped(self.destination)
     }
 
+    /// Returns whether a queue on the way has marked the packet: its ECN field is CE.
+    #[inline]
+    pub const fn is_marked(&self) -> bool {
+        self.traffic_class & 3 == 3
+    }
+
     /// Returns whether the destination is a multicast group.
     #[inline]
     pub const fn is_multicast(&self) -> bool {

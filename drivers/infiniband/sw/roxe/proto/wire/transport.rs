@@ -27,6 +27,8 @@ pub(super) const BTH_LEN: u32 = 12;
 
 const DEFAULT_PKEY: u16 = 0xffff;
 const FULL_MEMBER: u16 = 0x8000;
+/// The bytes that follow the BTH of a CNP. They count as a header here.
+const CNP_RESERVED: usize = 16;
 
 /// The base transport header, but for the fields that a receiver ignores.
 struct Bth {
@@ -42,6 +44,7 @@ struct Bth {
 
 impl Bth {
     const MIGRATED: u8 = 0x40;
+    const BECN: u32 = 1 << 30;
 
     fn parse(reader: &mut Reader<'_>) -> Option<Self> {
         let ([opcode, flags], pkey) = (reader.bytes()?, reader.u16()?);
@@ -59,10 +62,14 @@ impl Bth {
     }
 
     fn emit(&self, writer: &mut Writer<'_>) {
-        let flags = (u8::from(self.solicited) << 7) | Self::MIGRATED | (self.pad << 4);
+        let (migrated, becn) = match self.opcode {
+            opcode::CNP => (0, Self::BECN),
+            _ => (Self::MIGRATED, 0),
+        };
+        let flags = (u8::from(self.solicited) << 7) | migrated | (self.pad << 4);
         writer.bytes([self.opcode, flags | self.version]);
         writer.u16(self.pkey);
-        writer.u32(self.destination.get());
+        writer.u32(becn | self.destination.get());
         writer.u32((u32::from(self.ack_request) << 31) | self.psn.get());
     }
 }
@@ -93,7 +100,9 @@ pub(super) fn parse(reader: &mut Reader<'_>) -> Result<(Service, Qpn, Run, u32),
         return Err(Reject::Pkey);
     }
     if bth.opcode == opcode::CNP {
-        return Err(Reject::Cnp);
+        reader.bytes::<CNP_RESERVED>().ok_or(Reject::Malformed)?;
+        let run = Run::only(bth.psn, Body::Congestion);
+        return Ok((Service::Rc, bth.destination, run, bth.pad.into()));
     }
     let (service, operation) = opcode::decode(bth.opcode).ok_or(Reject::Transport)?;
 
@@ -174,7 +183,7 @@ fn parse_reth(reader: &mut Reader<'_>) -> Option<Span> {
     })
 }
 
-/// Returns the kind of the run's last packet, or the opcode if it is a reserved one.
+/// Returns the kind of the run's last packet, or the opcode if it belongs to no service.
 #[inline]
 fn kind(run: &Run) -> Result<Kind, u8> {
     Ok(match run.body {
@@ -193,6 +202,7 @@ fn kind(run: &Run) -> Result<Kind, u8> {
         Body::Ack(..) => Kind::Ack,
         Body::AtomicAck(..) => Kind::AtomicAck,
         Body::Reserved(opcode) => return Err(opcode),
+        Body::Congestion => return Err(opcode::CNP),
     })
 }
 
@@ -216,6 +226,7 @@ pub(super) fn extension_len(run: &Run) -> u32 {
         Ok(Kind::ReadResponse) if !run.first && !run.last => 0,
         Ok(Kind::ReadResponse | Kind::Ack) => 4,
         Ok(Kind::AtomicAck) => 12,
+        Err(opcode::CNP) => CNP_RESERVED as u32,
         Err(_) => 0,
     }
 }
@@ -288,6 +299,7 @@ fn emit_body(writer: &mut Writer<'_>, run: &Run) {
             Aeth(Syndrome::Ack, msn).emit(writer);
             writer.u64(original);
         }
+        Body::Congestion => writer.bytes([0; CNP_RESERVED]),
         Body::ReadResponse(_) | Body::Reserved(_) => {}
     }
 }
