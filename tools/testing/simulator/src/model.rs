@@ -51,6 +51,8 @@ struct Effects {
     key_changes: Vec<KeyChange>,
     writes: u32,
     reads: u32,
+    /// The most requests that cutting those into pieces can add.
+    more_pieces: u32,
     atomics: u32,
 }
 
@@ -110,6 +112,9 @@ impl Direction<'_> {
                 Work::Message(Body::Read(source)) => {
                     local.set(buffer, remote.get(source));
                     effects.reads += 1;
+                    // The narrowest window holds four packets, and the shortest piece has two.
+                    let packets = self.sender.attributes.mtu.packets(source.len);
+                    effects.more_pieces += if packets > 4 { (packets - 1) / 2 } else { 0 };
                 }
                 Work::Message(Body::Atomic(target, Atomic::Write(data))) => {
                     remote.set(target, &data);
@@ -148,7 +153,8 @@ impl Direction<'_> {
         assert_eq!(receiver.count(Counter::RxWriteRequests), effects.writes);
         assert_eq!(receiver.count(Counter::RxAtomicRequests), effects.atomics);
         if self.mistake.is_none() {
-            assert_eq!(receiver.count(Counter::RxReadRequests), effects.reads);
+            let reads = effects.reads..=effects.reads + effects.more_pieces;
+            assert!(reads.contains(&receiver.count(Counter::RxReadRequests)));
             assert_eq!(self.sender.host.key_changes, effects.key_changes);
         }
     }

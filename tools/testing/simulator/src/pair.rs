@@ -44,6 +44,8 @@ pub struct Pair {
     pub turn: u32,
     /// The percentage of turns that send only a part of their run, or nothing.
     pub stalls: u32,
+    /// The percentage of turns that begin with a CNP for the requester.
+    pub notices: u32,
     /// Whether to print what is sent.
     pub trace: bool,
     pub(crate) dice: Rng,
@@ -64,6 +66,7 @@ impl Pair {
             ipv6: false,
             turn: 64,
             stalls: 0,
+            notices: 0,
             trace: false,
             dice: Rng::default(),
             loopback: false,
@@ -121,6 +124,10 @@ impl Pair {
         let now = self.now;
         self.side(side).advance_to(now);
         self.side(1 - side).advance_to(now);
+        if self.dice.chance(self.notices) {
+            let qp = self.side(side);
+            qp.requester.congested(&mut qp.host);
+        }
         self.side(side).replay();
         while let Some((arrival, bytes)) = self.link.queues[side].pop_front() {
             if arrival > now || !self.arrive(side, &bytes) {

@@ -250,10 +250,14 @@ impl Qp {
 
     /// Returns every packet that the QP has to send, for a test that plays its peer.
     pub fn output(&mut self) -> Vec<Run> {
-        let limit = Limit {
+        self.output_within(Limit {
             packets: u32::MAX,
             direct: false,
-        };
+        })
+    }
+
+    /// The same, for a host that takes runs within `limit`.
+    pub fn output_within(&mut self, limit: Limit) -> Vec<Run> {
         let mut runs = Vec::new();
         self.settle();
         while let Ok(Some((response, _))) = self.next_response(limit.packets) {

@@ -60,6 +60,7 @@ pub fn stall(rng: &mut Rng, nanos: u64) -> [(Vec<Status>, bool); 2] {
 fn run(seed: u64, trace: bool) -> Counters {
     let mut rng = Rng(seed).fork();
     let mut schedule = Schedule::new(&mut rng, trace);
+    schedule.notices = rng.pick(&[0, 0, 30]);
     let pair = match rng.between(0, 9) {
         0 => schedule.play(Setup::Link),
         1 => schedule.play(rng.pick(&[Setup::Direct, Setup::Switching])),
@@ -106,6 +107,7 @@ struct Schedule {
     mtu: Mtu,
     impairments: Impairments,
     absent: u32,
+    notices: u32,
     dice: Rng,
     trace: bool,
 }
@@ -118,6 +120,7 @@ impl Schedule {
             mtu,
             impairments: Impairments::default(),
             absent: rng.pick(&[0, 0, 10, 30]),
+            notices: 0,
             dice: rng.fork(),
             trace,
         }
@@ -144,6 +147,7 @@ impl Schedule {
         pair.ipv6 = rng.chance(50);
         pair.turn = rng.pick(&[1, 2, 5, 64, 512]);
         pair.stalls = rng.pick(&[0, 0, 30]);
+        pair.notices = self.notices;
         pair.dice = rng.fork();
         pair.link.delay = rng.pick(&[1_000, 5_000, 60_000]);
         pair.link.impairments = self.impairments;

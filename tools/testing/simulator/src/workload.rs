@@ -38,7 +38,7 @@ impl Workload {
         // Most messages are short, to keep schedules cheap. Some outgrow the send window.
         let (packets, requests) = match mtu.bytes() {
             256 if rng.chance(2) => (600, 3),
-            256 => (rng.pick(&[1, 3, 8]), rng.pick(&[4, 10, 24])),
+            256 => (rng.pick(&[1, 3, 8, 20]), rng.pick(&[4, 10, 24])),
             512 => (4, 10),
             _ => (3, 5),
         };

@@ -28,97 +28,144 @@ impl Notifier {
     }
 }
 
+/// Spreads packets over time.
+#[derive(Debug)]
+pub(crate) struct Pacer {
+    /// When all that was sent is paid for.
+    paid: Time,
+}
+
+impl Pacer {
+    pub(crate) const IDLE: Self = Self { paid: Time(0) };
+    /// The unused time that a sender can catch up on.
+    const CREDIT: u64 = MILLISECOND;
+
+    /// Returns how many packets may leave if each costs `gap` nanoseconds, or when the next may.
+    pub(crate) fn allowance(&mut self, now: Time, gap: u64) -> Result<u32, Time> {
+        self.paid = self.paid.max(Time(now.0.saturating_sub(Self::CREDIT)));
+        if self.paid > now {
+            return Err(self.paid);
+        }
+        let packets = now.since(self.paid).checked_div(gap);
+        Ok(packets.map_or(u32::MAX, |packets| (packets as u32).max(1)))
+    }
+
+    pub(crate) fn spend(&mut self, nanos: u64) {
+        self.paid = self.paid.after(nanos);
+    }
+
+    pub(crate) fn paid(&self) -> Time {
+        self.paid
+    }
+}
+
 /// A limit on the rate of what nobody acknowledges: UC, UD and READ responses.
 ///
 /// There is none until a CNP comes, and none again once CNPs have stayed away for long enough.
-/// Rates are in bytes a millisecond.
-#[derive(Clone, Copy, Debug)]
+/// Rates are in bytes a millisecond, and times in microseconds.
+#[derive(Debug)]
 pub(crate) struct Throttle {
     /// The rate that the last cut left, or 0 for no limit.
     rate: u32,
-    /// The bytes sent since that cut.
+    /// When a CNP began the last period.
+    since: u32,
+    /// The bytes sent since then.
     sent: u32,
-    cut: Time,
-    /// When all that was sent is paid for.
-    paid: Time,
 }
 
 impl Throttle {
     pub(crate) const OPEN: Self = Self {
         rate: 0,
+        since: 0,
         sent: 0,
-        cut: Time(0),
-        paid: Time(0),
     };
     const MIN_RATE: u64 = 500;
     /// Where the first cut leads. No clock was read before it, so the true rate is unknown.
     const FIRST_RATE: u64 = 1 << 19;
     const MAX_RATE: u64 = 1 << 22;
-    /// CNPs that follow a cut this closely are about packets from before it.
-    const HOLD: u64 = 4 * MILLISECOND;
-    /// The unused time that a sender can catch up on.
-    const BURST: u64 = MILLISECOND;
+    /// A cut needs time to show in a queue, and the longer the slower the link is. So a period
+    /// lasts for this many bytes, within these times.
+    const PERIOD_BYTES: u32 = 128 << 10;
+    const MIN_PERIOD: u32 = 1000;
+    const MAX_PERIOD: u32 = 50_000;
     /// About what a packet takes beside its payload.
     const HEADERS: u32 = 64;
 
     /// Returns the rate, which recovers slowly at first and then ever faster.
     fn rate_at(&self, now: Time) -> u64 {
-        let age = now.since(self.cut) / MILLISECOND;
-        let gain = age.saturating_mul(8).max(age.saturating_pow(3) >> 10);
-        gain.saturating_add(self.rate.into())
+        let millis = u64::from(now.micros().wrapping_sub(self.since) / 1000);
+        // What a cut took returns in proportion, and the rest evens out the senders' shares.
+        let regained = u64::from(self.rate).saturating_mul(millis.min(128)) / 512;
+        let gain = millis.saturating_mul(8).max(millis.saturating_pow(3) >> 12);
+        gain.saturating_add(regained)
+            .saturating_add(self.rate.into())
+    }
+
+    /// Returns the nanoseconds that `bytes` take.
+    fn cost(&self, bytes: u32, now: Time) -> u64 {
+        let scaled = u64::from(bytes).saturating_mul(MILLISECOND);
+        scaled.checked_div(self.rate_at(now)).unwrap_or(0)
     }
 
     /// Takes a CNP, and returns whether there was something to slow down.
+    ///
+    /// Each costs a sixteenth of the rate that is really used, and those of one period a third at
+    /// most. The few that a requester with a window lets happen thus hardly slow its responder.
     pub(crate) fn congested(&mut self, now: Time) -> bool {
-        let age = now.since(self.cut);
+        let age = now.micros().wrapping_sub(self.since);
+        let period = match self.sent < Self::PERIOD_BYTES {
+            true => Self::MAX_PERIOD,
+            false => Self::MIN_PERIOD,
+        };
+        let used = u64::from(self.sent).saturating_mul(1000);
+        let used = used.checked_div(age.into()).unwrap_or(0);
+        let less = |rate: u64| {
+            rate.saturating_sub(rate / 16)
+                .clamp(Self::MIN_RATE, Self::MAX_RATE)
+        };
         let rate = match self.rate {
-            1.. if age < Self::HOLD => return true,
+            1.. if age < period => {
+                if self.sent > 0 && u64::from(self.rate) > used.saturating_sub(used / 3) {
+                    self.rate = less(self.rate.into()) as u32;
+                }
+                return true;
+            }
             _ if self.sent == 0 => return false,
             0 => Self::FIRST_RATE,
-            _ => {
-                let used = u64::from(self.sent).saturating_mul(MILLISECOND);
-                let used = used.checked_div(age).unwrap_or(0);
-                used.min(self.rate_at(now)).saturating_mul(7) / 8
-            }
+            _ => less(used.min(self.rate_at(now))),
         };
-        self.rate = rate.clamp(Self::MIN_RATE, Self::MAX_RATE) as u32;
-        (self.sent, self.cut) = (0, now);
+        (self.rate, self.sent, self.since) = (rate as u32, 0, now.micros());
         true
     }
 
-    /// Returns how many packets may leave, or when the next may.
     #[inline]
-    pub(crate) fn allowance(&mut self, mtu: Mtu, now: impl FnOnce() -> Time) -> Result<u32, Time> {
-        match self.rate {
-            0 => Ok(u32::MAX),
-            _ => self.limited_allowance(mtu, now()),
-        }
+    pub(crate) fn is_open(&self) -> bool {
+        self.rate == 0
     }
 
+    /// Returns how many packets may leave, or when the next may.
     #[cold]
-    fn limited_allowance(&mut self, mtu: Mtu, now: Time) -> Result<u32, Time> {
-        let rate = self.rate_at(now);
-        if rate > Self::MAX_RATE {
+    pub(crate) fn allowance(
+        &mut self,
+        pacer: &mut Pacer,
+        mtu: Mtu,
+        now: Time,
+    ) -> Result<u32, Time> {
+        if self.rate_at(now) > Self::MAX_RATE {
             *self = Self::OPEN;
             return Ok(u32::MAX);
         }
-        self.paid = self.paid.max(Time(now.0.saturating_sub(Self::BURST)));
-        if self.paid > now {
-            return Err(self.paid);
-        }
-        Ok(mtu.packets((now.since(self.paid).saturating_mul(rate) / MILLISECOND) as u32))
+        pacer.allowance(now, self.cost(mtu.bytes(), now))
     }
 
     /// Pays for the first `packets` of a run.
     #[inline]
-    pub(crate) fn spend(&mut self, run: &Run, packets: u32, mtu: Mtu) {
+    pub(crate) fn spend(&mut self, pacer: &mut Pacer, run: &Run, packets: u32, mtu: Mtu) {
         let headers = packets.saturating_mul(Self::HEADERS);
         let bytes = run.len.min(mtu.span(packets)).saturating_add(headers);
         self.sent = self.sent.saturating_add(bytes);
-        if self.rate != 0 {
-            let cost = u64::from(bytes).saturating_mul(MILLISECOND);
-            let cost = cost.checked_div(self.rate_at(self.paid));
-            self.paid = self.paid.after(cost.unwrap_or(0));
+        if !self.is_open() {
+            pacer.spend(self.cost(bytes, pacer.paid.after(Pacer::CREDIT)));
         }
     }
 }

@@ -5,12 +5,17 @@
 //! The host asks for work with [`Requester::poll`], sends what it can of the run, and says how
 //! much with [`Requester::sent`]. Only then may it hand in the responses to that run.
 
+mod pieces;
 mod position;
 mod response;
 mod timer;
 mod window;
 
 use self::{
+    pieces::{
+        Pieces,
+        Rule, //
+    },
     position::Position,
     timer::{
         Losses,
@@ -19,7 +24,10 @@ use self::{
     window::Window, //
 };
 use crate::{
-    congestion::Throttle,
+    congestion::{
+        Pacer,
+        Throttle, //
+    },
     prelude::*,
     request::Work, //
 };
@@ -93,7 +101,11 @@ pub struct Outgoing {
     pub offset: u32,
     /// The PSNs of the whole request.
     psns: u32,
-    needs_reply: bool,
+    /// The PSNs that the reply takes, or 0 if the run needs none.
+    reply: u32,
+    /// The rule that a new piece of a READ follows.
+    rule: Option<Rule>,
+    direct: bool,
 }
 
 /// What a requester has for its host.
@@ -116,7 +128,7 @@ pub enum Wait {
     Response,
     /// The send window is full.
     Window,
-    /// CNPs have lowered the rate of a UC or UD QP. [`Requester::deadline`] says how long for.
+    /// CNPs have lowered the rate, or a resend is being spread out. It ends by the deadline.
     Rate,
     /// `max_rd_atomic` requests are outstanding.
     ReadDepth,
@@ -157,14 +169,20 @@ pub struct Requester {
     next: Position,
     /// The first PSN never sent.
     frontier: Position,
-    /// The requests between `acked` and `next` that need a reply.
+    /// The atomics, READs and pieces of READs between `acked` and `next`.
     replies: u8,
     retries: u8,
     rnr_retries: u8,
     timer: Timer,
+    /// When the timer expires, if it runs.
+    due: Time,
     losses: Losses,
     window: Window,
+    pieces: Pieces,
     throttle: Throttle,
+    pacer: Pacer,
+    /// The last poll has to be repeated once the pacer allows it.
+    paused: bool,
     /// The last run left without its last packet, which is the one that asks for an ACK.
     cut_short: bool,
     /// A resend has begun at `acked`, so responses from beyond it are no news.
@@ -194,9 +212,13 @@ impl Requester {
             retries: config.retry_cnt,
             rnr_retries: config.rnr_retry,
             timer: Timer::Off,
+            due: Time(0),
             losses: Losses::NONE,
-            window: Window::new(),
+            window: Window::new(config.mtu),
+            pieces: Pieces::NONE,
             throttle: Throttle::OPEN,
+            pacer: Pacer::IDLE,
+            paused: false,
             cut_short: false,
             recovering: false,
             draining: false,
@@ -207,6 +229,9 @@ impl Requester {
 
     /// Applies new attributes. The MTU must not change while anything is outstanding.
     pub fn configure(&mut self, config: Config) {
+        if config.mtu != self.config.mtu {
+            self.window = Window::new(config.mtu);
+        }
         self.config = config;
         self.reload_retries();
     }
@@ -221,7 +246,7 @@ impl Requester {
     pub fn set_draining(&mut self, draining: bool) {
         self.draining = draining;
         // A request that could not leave has not begun, so it no longer waits to.
-        if self.is_drained() && matches!(self.timer, Timer::Ack(_) | Timer::Early(_)) {
+        if self.is_drained() && matches!(self.timer, Timer::Ack | Timer::Early) {
             self.timer = Timer::Off;
         }
     }
@@ -275,6 +300,7 @@ impl Requester {
     /// Returns the next thing to do. A run that is not reported as sent is offered again.
     #[inline]
     pub fn poll(&mut self, host: &mut impl Host, limit: Limit) -> Step {
+        self.paused = false;
         self.try_poll(host, limit).unwrap_or_else(Step::Wait)
     }
 
@@ -287,7 +313,7 @@ impl Requester {
         }
         match request.work {
             Work::Message(body) => {
-                let limit = self.throttled(host, limit)?;
+                let limit = self.pace(host, limit)?;
                 return self.next_run(&request, body, limit).map(Step::Send);
             }
             Work::Invalid(cause) => self.refuse(host, self.next.index, cause),
@@ -311,7 +337,7 @@ impl Requester {
         if self.failed {
             return Err(Wait::Failed);
         }
-        if let Timer::Rnr(_) = self.timer {
+        if self.timer == Timer::Rnr {
             return Err(Wait::Rnr);
         }
         if let Some((index, _)) = self.refused {
@@ -329,68 +355,97 @@ impl Requester {
             })
     }
 
+    /// Lowers `limit` to what the pacer allows.
+    ///
+    /// No ACKs space out a resend, and what it replaces may still fill the queue that lost it.
     #[inline]
-    fn throttled(&mut self, host: &mut impl Host, mut limit: Limit) -> Result<Limit, Wait> {
-        if !limit.direct {
-            match self.throttle.allowance(self.config.mtu, || host.now()) {
-                Ok(packets) => limit.packets = limit.packets.min(packets),
-                Err(until) => {
-                    self.timer = Timer::Rate(until);
-                    return Err(Wait::Rate);
-                }
-            }
-        }
+    fn pace(&mut self, host: &mut impl Host, mut limit: Limit) -> Result<Limit, Wait> {
+        let allowance = if limit.direct {
+            return Ok(limit);
+        } else if self.next.psn != self.frontier.psn {
+            self.pacer.allowance(host.now(), self.window.gap())
+        } else if !self.throttle.is_open() {
+            (self.throttle).allowance(&mut self.pacer, self.config.mtu, host.now())
+        } else {
+            return Ok(limit);
+        };
+        self.paused = allowance.is_err();
+        limit.packets = limit.packets.min(allowance.map_err(|_| Wait::Rate)?);
         Ok(limit)
+    }
+
+    #[inline]
+    fn in_flight(&self) -> u32 {
+        self.next.psn.since(self.acked.psn)
     }
 
     #[inline]
     fn next_run(&self, request: &Request, body: Body, limit: Limit) -> Result<Outgoing, Wait> {
         let Config { mtu, service, .. } = self.config;
-        let psns = request.psns(mtu);
-        let left = psns.saturating_sub(self.next.packet);
-        let offset = mtu.span(self.next.packet);
-        let in_flight = self.next.psn.since(self.acked.psn);
-        let room = self.window.packets().saturating_sub(in_flight);
-        // A full window opens only by an ACK, so one more packet may go to ask for it.
-        if room == 0 && !self.cut_short {
-            return Err(Wait::Window);
+        let mut outgoing = Outgoing {
+            run: Run::only(self.next.psn, body),
+            index: self.next.index,
+            offset: mtu.span(self.next.packet),
+            psns: request.psns(mtu),
+            reply: 0,
+            rule: None,
+            direct: limit.direct,
+        };
+        outgoing.run.ack_request = service == Service::Rc;
+        let room = self.window.packets().saturating_sub(self.in_flight());
+        if request.needs_reply() {
+            return self.ask(outgoing, room);
         }
 
-        let mut run = Run::only(self.next.psn, body);
-        let needs_reply = request.needs_reply();
-        if needs_reply {
-            if self.replies >= self.config.max_rd_atomic.max(1) {
-                return Err(Wait::ReadDepth);
-            }
-            if in_flight.saturating_add(left) > Psn::HALF {
+        let left = outgoing.psns.saturating_sub(self.next.packet);
+        let run = &mut outgoing.run;
+        run.packets = left.min(limit.packets.max(1));
+        if room == 0 {
+            // A full window opens only by an ACK, so one more packet may go to ask for it.
+            run.packets = self.cut_short.then_some(1).ok_or(Wait::Window)?;
+        } else if service == Service::Rc && !limit.direct && run.packets > 1 {
+            run.packets = run.packets.min(self.window.burst());
+            // Each run draws an ACK that makes room for its like, so a sliver would stay one.
+            if room < run.packets / 2 && !self.cut_short {
                 return Err(Wait::Window);
             }
-            if let Body::Read(source) = body {
-                run.body = Body::Read(source.skip(offset));
-            }
-        } else {
-            run.packets = left.min(limit.packets.max(1));
-            if room == 0 {
-                run.packets = 1;
-            } else if service == Service::Rc && !limit.direct {
-                run.packets = run.packets.min(room).min(self.window.ack_interval());
-            }
-            run.len = request
-                .len
-                .saturating_sub(offset)
-                .min(mtu.span(run.packets));
-            run.first = self.next.packet == 0;
-            run.last = run.packets == left;
-            run.solicited = run.last && request.solicited;
+            run.packets = run.packets.min(room);
         }
-        run.ack_request = service == Service::Rc;
-        Ok(Outgoing {
-            run,
-            index: self.next.index,
-            offset,
-            psns,
-            needs_reply,
-        })
+        run.len = (request.len.saturating_sub(outgoing.offset)).min(mtu.span(run.packets));
+        run.first = self.next.packet == 0;
+        run.last = run.packets == left;
+        run.solicited = run.last && request.solicited;
+        Ok(outgoing)
+    }
+
+    /// Finishes a request that needs a reply, while the window has `room`.
+    #[inline]
+    fn ask(&self, mut outgoing: Outgoing, room: u32) -> Result<Outgoing, Wait> {
+        let (depth, flight) = (self.config.max_rd_atomic.max(1), self.in_flight());
+        outgoing.reply = 1;
+        if let Body::Read(source) = &mut outgoing.run.body {
+            outgoing.reply = if self.next == self.frontier {
+                let rule = self.pieces.choose(match outgoing.direct {
+                    true => Rule::UNCUT,
+                    false => Rule::new(self.window.packets(), self.window.burst(), depth),
+                });
+                outgoing.rule = Some(rule);
+                rule.rest(&self.next, outgoing.psns, 0)
+            } else {
+                self.pieces.rest(&self.next, outgoing.psns, flight)
+            };
+            *source = (source.skip(outgoing.offset)).take(self.config.mtu.span(outgoing.reply));
+        }
+        if self.replies >= depth {
+            return Err(Wait::ReadDepth);
+        }
+        // Pieces seldom add up to the window exactly, so one goes when most of it fits.
+        let most = outgoing.reply.saturating_sub(outgoing.reply / 4);
+        let fits = room >= if outgoing.direct { 1 } else { most };
+        if flight > 0 && !fits || flight.saturating_add(outgoing.reply) > Psn::HALF {
+            return Err(Wait::Window);
+        }
+        Ok(outgoing)
     }
 
     /// Notes that the first `packets` of the run from the last poll have left.
@@ -399,27 +454,46 @@ impl Requester {
         if packets == 0 {
             return;
         }
-        let oldest = self.is_rewound();
+        let Config { mtu, service, .. } = self.config;
+        if service != Service::Rc {
+            if !outgoing.direct {
+                (self.throttle).spend(&mut self.pacer, &outgoing.run, packets, mtu);
+            }
+            self.advance_next(packets, outgoing.psns);
+            if self.acked.advance(packets, outgoing.psns) {
+                host.complete(outgoing.index, Ok(()));
+            }
+            return;
+        }
+
+        let (before, psns) = (self.in_flight(), packets.max(outgoing.reply));
         self.cut_short = packets < outgoing.run.packets;
         let resent = self.frontier.psn.since(self.next.psn).min(packets);
         if resent > 0 {
             host.count(Counter::ResentPackets, resent);
         }
-        if outgoing.needs_reply {
+        if outgoing.reply > 0 {
             self.replies = self.replies.saturating_add(1);
-            let left = outgoing.psns.saturating_sub(self.next.packet);
-            self.advance_next(left, outgoing.psns);
-        } else {
-            self.advance_next(packets, outgoing.psns);
         }
-
-        if self.config.service != Service::Rc {
-            self.throttle.spend(&outgoing.run, packets, self.config.mtu);
-            if self.acked.advance(packets, outgoing.psns) {
-                host.complete(outgoing.index, Ok(()));
-            }
-        } else if oldest || self.timer == Timer::Off {
+        if let Some(rule) = outgoing.rule {
+            self.pieces.asked(rule, before);
+        }
+        self.advance_next(psns, outgoing.psns);
+        if before == 0 || self.timer == Timer::Off {
             self.timer = Timer::Restart;
+        }
+        if !outgoing.direct {
+            if resent > 0 {
+                (self.pacer).spend(self.window.gap().saturating_mul(psns.into()));
+            }
+            // A lone packet is not worth a look at the clock. The answer to a resent one may be
+            // that to the original, and a run that is cut short asks for none.
+            let flight = before.saturating_add(psns);
+            let timed = match flight > 1 && resent == 0 && !self.cut_short {
+                true => before.saturating_add(packets),
+                false => 0,
+            };
+            self.window.sent(flight, timed, || host.now());
         }
     }
 
@@ -438,7 +512,9 @@ impl Requester {
         if self.config.service != Service::Rc {
             return self.throttle.congested(host.now());
         }
-        self.window.halve();
+        if self.is_awaiting() {
+            self.window.marked(self.frontier.psn.since(self.acked.psn));
+        }
         self.is_awaiting()
     }
 
@@ -491,11 +567,13 @@ impl Requester {
     fn restart_at_acked(&mut self) {
         self.rewind();
         self.frontier = self.acked;
+        self.pieces = Pieces::NONE;
     }
 
     fn rewind(&mut self) {
         self.next = self.acked;
         self.replies = 0;
+        self.window.rewind();
         self.timer = Timer::Off;
     }
 

@@ -22,7 +22,10 @@ use self::{
     },
 };
 use crate::{
-    congestion::Throttle,
+    congestion::{
+        Pacer,
+        Throttle, //
+    },
     prelude::*,
     run::Atomic, //
 };
@@ -143,6 +146,7 @@ pub struct Responder<S> {
     replies: Replies<S>,
     /// Limits READ data.
     throttle: Throttle,
+    pacer: Pacer,
     /// The ACK or NAK to send once the replies before it have left.
     ack: Option<(Psn, Syndrome)>,
     /// The peer has been told that `expected` is missing or refused.
@@ -164,6 +168,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
             receive: None,
             replies: Replies::new(replies),
             throttle: Throttle::OPEN,
+            pacer: Pacer::IDLE,
             ack: None,
             nak_sent: false,
             dropped: psn,
@@ -228,8 +233,8 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
     /// Only READ data that has drawn a CNP is limited, and only then is `now` called.
     #[inline]
     pub fn allowance(&mut self, now: impl FnOnce() -> Time) -> Result<u32, Time> {
-        match self.replies.is_reading() {
-            true => self.throttle.allowance(self.config.mtu, now),
+        match !self.throttle.is_open() && self.replies.is_reading() {
+            true => (self.throttle).allowance(&mut self.pacer, self.config.mtu, now()),
             false => Ok(u32::MAX),
         }
     }
@@ -443,7 +448,7 @@ impl<S: DerefMut<Target = [Reply]>> Responder<S> {
             _ => self.replies.sent(packets, self.config.mtu),
         }
         if response.run.len > 0 {
-            self.throttle.spend(&response.run, packets, self.config.mtu);
+            (self.throttle).spend(&mut self.pacer, &response.run, packets, self.config.mtu);
         }
     }
 

@@ -13,6 +13,11 @@ impl Time {
         Self(self.0.saturating_add(nanos))
     }
 
+    /// Returns the time in microseconds. It wraps, so only short differences mean anything.
+    pub const fn micros(self) -> u32 {
+        (self.0 / 1000) as u32
+    }
+
     /// Returns the nanoseconds since `earlier`, or 0 if that is still to come.
     pub const fn since(self, earlier: Self) -> u64 {
         self.0.saturating_sub(earlier.0)

@@ -35,7 +35,7 @@ fn read_takes_a_psn_for_each_response() {
 }
 
 #[test]
-fn longest_read_has_half_of_the_psns_to_itself() {
+fn longest_direct_read_has_half_of_the_psns_to_itself() {
     let mut qp = Qp::new(RC);
     qp.send(SEND, 1);
     qp.post(
@@ -43,8 +43,13 @@ fn longest_read_has_half_of_the_psns_to_itself() {
         remote(MAX_MESSAGE),
     );
     qp.send(SEND, 1);
-    assert_eq!(psns(&qp.output()), [0]);
-    assert_eq!(psns(&qp.feed(&[ack(0)])), [1]);
+    let limit = Limit {
+        packets: 1,
+        direct: true,
+    };
+    assert_eq!(psns(&qp.output_within(limit)), [0]);
+    qp.receive(&ack(0), &[]);
+    assert_eq!(psns(&qp.output_within(limit)), [1]);
     assert_eq!(qp.requester.snapshot().frontier, psn(1).advance(Psn::HALF));
 }
 
@@ -57,9 +62,10 @@ fn long_message_asks_for_acks_and_stops_at_the_window() {
     packets.retain(|packet| packet.ack_request);
     assert_eq!(psns(&packets), [63, 127, 191, 255]);
 
-    let packets = qp.feed(&[ack(2)]);
-    assert_eq!(psns(&packets), [256, 257, 258]);
-    assert!(packets[2].ack_request);
+    assert_eq!(qp.feed(&[ack(2)]), []);
+    let packets = qp.feed(&[ack(19)]);
+    assert_eq!(psns(&packets), Vec::from_iter(256..296));
+    assert!(packets[39].ack_request);
 }
 
 #[test]
@@ -73,15 +79,6 @@ fn run_cut_short_beyond_the_window_still_asks_for_an_ack() {
     let (outgoing, _) = qp.next_request(limit).unwrap().unwrap();
     qp.requester.sent(&mut qp.host, &outgoing, 300);
     assert_eq!(qp.output(), [middle(300, SEND)]);
-}
-
-#[test]
-fn window_shrinks_on_loss_and_grows_again() {
-    let mut qp = Qp::new(RC);
-    start_sends(&mut qp, &[1000 * 256]);
-    assert_eq!(qp.feed(&[aeth(0, Syndrome::Sequence)]).len(), 128);
-    assert_eq!(qp.wait(TIMEOUT).len(), 16);
-    assert_eq!(qp.feed(&[ack(15)]).len(), 17);
 }
 
 #[test]

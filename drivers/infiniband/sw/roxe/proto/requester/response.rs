@@ -56,11 +56,12 @@ impl Requester {
                 Ok(()) => {}
                 Err(Refusal::Later) => return packet,
                 Err(Refusal::Fatal(cause)) => self.fail(host, cause),
-                Err(Refusal::Stale) => host.count(Counter::DropResponse, 1),
-                Err(Refusal::Gap) => {
+                Err(refusal @ (Refusal::Stale | Refusal::Gap)) => {
                     host.count(Counter::DropResponse, 1);
-                    if !self.recovering {
+                    if matches!(refusal, Refusal::Gap) && !self.recovering {
                         self.recover(host, Counter::ImpliedNak);
+                    } else if let Body::ReadResponse(_) = run.body {
+                        self.hear_stale_data();
                     }
                 }
             }
@@ -122,6 +123,7 @@ impl Requester {
             let left = request.psns(self.config.mtu);
             let taken = count.min(left.saturating_sub(self.acked.packet));
             count = count.saturating_sub(taken);
+            self.pieces.answered(taken, false);
             self.progress(host, &request, taken);
         }
         Ok(())
@@ -132,15 +134,13 @@ impl Requester {
     fn progress(&mut self, host: &mut impl Host, request: &Request, count: u32) {
         let index = self.acked.index;
         if self.acked.advance(count, request.psns(self.config.mtu)) {
-            if request.needs_reply() {
-                self.replies = self.replies.saturating_sub(1);
-            }
             host.complete(index, Ok(()));
             self.retire(host);
         }
         self.reload_retries();
         self.recovering = false;
-        self.window.grow(count);
+        let flight = self.frontier.psn.since(self.acked.psn);
+        self.window.answered(count, flight, || host.now());
         // A late response can overtake a resend.
         if self.acked.is_before(&self.next) {
             self.timer = Timer::Restart;
@@ -191,10 +191,10 @@ impl Requester {
         host.count(Counter::RnrNakRetry, 1);
         // The peer is there, so losses during a long wait for it must not add up.
         self.retries = self.config.retry_cnt;
-        self.window.halve();
+        self.window.refused();
         self.rewind();
         self.recovering = true;
-        self.timer = Timer::Rnr(host.now().after(time::rnr_wait(timer)));
+        (self.timer, self.due) = (Timer::Rnr, host.now().after(time::rnr_wait(timer)));
         Ok(())
     }
 
@@ -206,13 +206,13 @@ impl Requester {
         let Work::Message(asked) = request.work else {
             return Err(Refusal::Stale);
         };
+        let left = self.pieces.rest(&self.acked, request.psns(mtu), 0);
         match (asked, run.body) {
             (
                 Body::Read(_) | Body::Flush(..) | Body::Atomic(_, Atomic::Write(_)),
                 Body::ReadResponse(_),
             ) => {
                 // `first` is not checked: rxe resumes a READ without it, and hardware with it.
-                let left = request.psns(mtu).saturating_sub(self.acked.packet);
                 let offset = mtu.span(self.acked.packet);
                 let len = request
                     .len
@@ -229,6 +229,10 @@ impl Requester {
             ) => host.place_value(index, value)?,
             _ => return Err(Refusal::Fatal(Cause::BadResponse)),
         }
+        if run.packets == left {
+            self.replies = self.replies.saturating_sub(1);
+        }
+        self.pieces.answered(run.packets, run.packets < left);
         self.progress(host, &request, run.packets);
         Ok(())
     }

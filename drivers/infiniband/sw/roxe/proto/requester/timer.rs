@@ -11,18 +11,19 @@ use crate::{
     time, //
 };
 
+/// On a path whose round trip needs it, the ACK timer runs for up to this many timeouts.
+const MAX_STRETCH: u64 = 4;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Timer {
     Off,
     /// The ACK timeout runs from the next [`Requester::deadline`]. An answer that comes at once
     /// thus costs no look at the clock.
     Restart,
-    Ack(Time),
+    Ack,
     /// A part of the ACK timeout, after which a requester resends without using a retry.
-    Early(Time),
-    Rnr(Time),
-    /// When the throttle lets the next packet go.
-    Rate(Time),
+    Early,
+    Rnr,
 }
 
 /// The losses that a peer has reported lately.
@@ -43,41 +44,74 @@ impl Losses {
 }
 
 impl Requester {
-    /// Returns when the host must call [`Self::expire`]. Ask after every batch of other calls.
+    /// Returns when the host must call [`Self::expire`] and poll. Ask after every batch of other
+    /// calls.
     pub fn deadline(&mut self, host: &mut impl Host) -> Option<Time> {
         if self.timer == Timer::Restart {
-            self.timer = match time::ack_timeout(self.config.timeout) {
-                None => Timer::Off,
-                Some(timeout) if self.losses.0 >= Losses::PER_EARLY_RESEND => {
-                    Timer::Early(host.now().after(timeout >> Losses::EARLY_SHIFT))
-                }
-                Some(timeout) => Timer::Ack(host.now().after(timeout)),
-            };
+            self.start_timer(host);
         }
-        match self.timer {
-            Timer::Ack(at) | Timer::Early(at) | Timer::Rnr(at) | Timer::Rate(at) => Some(at),
-            Timer::Off | Timer::Restart => None,
+        let due = (self.timer != Timer::Off).then_some(self.due);
+        match self.paused {
+            true => Some(self.pacer.paid().min(due.unwrap_or(Time(u64::MAX)))),
+            false => due,
         }
+    }
+
+    #[inline]
+    fn start_timer(&mut self, host: &mut impl Host) {
+        let Some(timeout) = time::ack_timeout(self.config.timeout) else {
+            self.timer = Timer::Off;
+            return;
+        };
+        // No answer can be expected sooner than this, however short the timeout is.
+        let patience = self.window.round_trip().saturating_mul(2);
+        let wait;
+        (self.timer, wait) = match self.losses.0 >= Losses::PER_EARLY_RESEND && patience < timeout {
+            true => (Timer::Early, patience.max(timeout >> Losses::EARLY_SHIFT)),
+            false => (
+                Timer::Ack,
+                patience
+                    .min(timeout.saturating_mul(MAX_STRETCH))
+                    .max(timeout),
+            ),
+        };
+        self.due = host.now().after(wait);
     }
 
     /// Acts on the deadline if it has come.
     pub fn expire(&mut self, host: &mut impl Host) {
-        match self.timer {
-            Timer::Rnr(deadline) | Timer::Rate(deadline) if host.now() >= deadline => {
-                self.timer = Timer::Off;
+        self.paused = self.paused && host.now() < self.pacer.paid();
+        if matches!(self.timer, Timer::Off | Timer::Restart) || host.now() < self.due {
+            return;
+        }
+        if self.timer == Timer::Rnr {
+            self.timer = Timer::Off;
+            return;
+        }
+        if !self.recovering {
+            self.window.lost();
+            // A queue has cut off the tail of an answer, and with nothing behind it only a timer
+            // can tell. That will happen again.
+            if self.pieces.is_begun() {
+                self.losses.0 = Losses::MAX;
             }
-            Timer::Ack(deadline) if host.now() >= deadline => {
-                self.window.collapse();
-                self.retry(host, Counter::LocalAckTimeout);
-            }
-            Timer::Early(deadline) if host.now() >= deadline => {
-                self.losses.0 = self.losses.0.saturating_sub(Losses::PER_EARLY_RESEND);
-                host.count(Counter::EarlyResends, 1);
-                self.window.collapse();
-                self.rewind();
-                self.recovering = true;
-            }
-            _ => {}
+        }
+        if self.recovering || self.timer == Timer::Ack {
+            self.window.collapse();
+        }
+        if self.timer == Timer::Ack {
+            return self.retry(host, Counter::LocalAckTimeout);
+        }
+        self.losses.0 = self.losses.0.saturating_sub(Losses::PER_EARLY_RESEND);
+        host.count(Counter::EarlyResends, 1);
+        self.rewind();
+        self.recovering = true;
+    }
+
+    /// Notes READ data that is of no use. The awaited answer may be queued behind more of it.
+    pub(super) fn hear_stale_data(&mut self) {
+        if matches!(self.timer, Timer::Ack | Timer::Early) {
+            self.timer = Timer::Restart;
         }
     }
 
@@ -86,7 +120,7 @@ impl Requester {
         if !self.recovering {
             self.losses.0 = self.losses.0.saturating_add(1).min(Losses::MAX);
         }
-        self.window.halve();
+        self.window.lost();
         self.retry(host, reason);
     }
 

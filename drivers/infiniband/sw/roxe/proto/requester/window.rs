@@ -1,58 +1,198 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The send window: how many packets may be unacknowledged.
+//! The window: how many PSNs may be unanswered. `Documentation/congestion.rst` has the law.
 //!
-//! Every loss resends all that follows it, so a window that stayed wide would keep a full queue
-//! full. It shrinks on each sign of loss, and grows by one packet per window acknowledged.
+//! A loss costs all that was sent after it, which is a whole window. So where the round trip shows
+//! a queue, and more packets would gain nothing, the window nears the next loss slowly. Where it
+//! shows none, a loss is probably chance, and costs less of the window. Delay alone never shrinks
+//! it: TCP would then take the link, and a busy host would look like a full one.
 
+use crate::prelude::*;
+
+/// Times are in microseconds, and counts in packets.
 #[derive(Debug)]
 pub(super) struct Window {
-    packets: u32,
-    /// The packets acknowledged since the window last grew.
-    acknowledged: u32,
+    packets: u16,
+    /// Growth that has not yet come to a packet, in 256ths.
+    fraction: u8,
+    /// Below this, the window doubles in a round trip.
+    threshold: u16,
+    /// The most that were in flight in this round trip.
+    flight: u16,
+    /// What is still in flight from before the last cut.
+    before_cut: u16,
+    /// The answers up to and with that of the packet being timed, or 0 if none is.
+    timed: u16,
+    timed_at: u32,
+    /// The round trip, smoothed, or 0 before the first is measured.
+    round_trip: u32,
+    shortest: u32,
+    /// For how long the window has been full since the last cut.
+    calm: u32,
+}
+
+fn narrow(packets: u32) -> u16 {
+    u16::try_from(packets).unwrap_or(u16::MAX)
 }
 
 impl Window {
-    /// Enough for a later packet to reveal a loss, which a timeout would do far more slowly.
-    const MIN: u32 = 16;
-    const MAX: u32 = 256;
-    const MAX_ACK_INTERVAL: u32 = 64;
+    const FIRST_BYTES: u32 = 64 << 10;
+    const MIN: u16 = 4;
+    const MAX: u16 = 1 << 14;
+    /// The threshold until the first cut.
+    const UNCUT: u16 = u16::MAX;
+    const MAX_BURST: u32 = 64;
+    /// The delay that ends doubling, at least. Hosts add this much by themselves.
+    const NOISE: u32 = 3000;
 
-    pub(super) const fn new() -> Self {
+    pub(super) const fn new(mtu: Mtu) -> Self {
         Self {
-            packets: Self::MAX,
-            acknowledged: 0,
+            packets: mtu.packets(Self::FIRST_BYTES) as u16,
+            fraction: 0,
+            threshold: Self::UNCUT,
+            flight: 0,
+            before_cut: 0,
+            timed: 0,
+            timed_at: 0,
+            round_trip: 0,
+            shortest: u32::MAX,
+            calm: 0,
         }
     }
 
-    pub(super) const fn packets(&self) -> u32 {
-        self.packets
+    #[inline]
+    pub(super) fn packets(&self) -> u32 {
+        self.packets.into()
     }
 
-    /// Returns the most packets between two that ask for an ACK.
-    #[inline]
-    pub(super) fn ack_interval(&self) -> u32 {
-        (self.packets / 2).min(Self::MAX_ACK_INTERVAL)
+    /// Returns the round trip in nanoseconds, or 0 if it is not known.
+    pub(super) fn round_trip(&self) -> u64 {
+        u64::from(self.round_trip).saturating_mul(1000)
     }
 
+    /// Returns the nanoseconds between packets that spread a window over a round trip.
+    pub(super) fn gap(&self) -> u64 {
+        (self.round_trip().checked_div(self.packets.into())).unwrap_or(0)
+    }
+
+    /// Returns the most packets for one ACK or one piece of a READ, which travel back to back.
+    ///
+    /// That is a part of the window, and on a long path what it sends in a millisecond.
     #[inline]
-    pub(super) fn grow(&mut self, acknowledged: u32) {
-        self.acknowledged = self.acknowledged.saturating_add(acknowledged);
-        if self.acknowledged >= self.packets {
-            self.acknowledged = 0;
-            self.packets = self.packets.saturating_add(1).min(Self::MAX);
+    pub(super) fn burst(&self) -> u32 {
+        let part = match self.threshold {
+            Self::UNCUT => self.packets() / 2,
+            _ => self.packets() / 8,
+        };
+        let brief = match self.shortest {
+            0..=2000 | u32::MAX => part,
+            long => (self.packets().saturating_mul(1000).checked_div(long)).unwrap_or(part),
+        };
+        part.min(brief).clamp(2, Self::MAX_BURST)
+    }
+
+    fn delay(&self) -> u32 {
+        self.round_trip.saturating_sub(self.shortest)
+    }
+
+    fn sees_queue(&self) -> bool {
+        self.delay() > self.shortest / 4
+    }
+
+    fn doubles(&self) -> bool {
+        match self.threshold {
+            Self::UNCUT => self.delay() <= Self::NOISE || !self.sees_queue(),
+            threshold => self.packets < threshold,
         }
     }
 
-    /// The peer reported a loss, or was not ready.
-    pub(super) fn halve(&mut self) {
-        self.packets = (self.packets / 2).max(Self::MIN);
-        self.acknowledged = 0;
+    /// Notes that `flight` packets are now in flight. Times the answer to number `timed` of them,
+    /// unless that is 0 or another is being timed.
+    #[inline]
+    pub(super) fn sent(&mut self, flight: u32, timed: u32, now: impl FnOnce() -> Time) {
+        self.flight = self.flight.max(narrow(flight));
+        if self.timed == 0 && timed > 0 {
+            (self.timed, self.timed_at) = (narrow(timed), now().micros());
+        }
     }
 
-    /// The peer fell silent.
+    /// Notes that `count` more packets are answered, and that `flight` remain.
+    #[inline]
+    pub(super) fn answered(&mut self, count: u32, flight: u32, now: impl FnOnce() -> Time) {
+        let (count, useful) = (narrow(count), self.flight.saturating_mul(2));
+        self.before_cut = self.before_cut.saturating_sub(count);
+        if self.packets < useful && self.doubles() {
+            let most = useful.min(self.threshold).min(Self::MAX);
+            self.packets = self.packets.saturating_add(count).min(most);
+        }
+        if self.timed > count {
+            self.timed = self.timed.saturating_sub(count);
+        } else if self.timed > 0 {
+            self.end_round(now().micros().wrapping_sub(self.timed_at));
+            (self.timed, self.flight) = (0, narrow(flight));
+        }
+    }
+
+    fn end_round(&mut self, sample: u32) {
+        self.shortest = self.shortest.min(sample);
+        // A host that is late only ever adds to a sample, so the lower one is the truer.
+        self.round_trip = match self.round_trip {
+            old @ 1.. if old < sample => old.saturating_add(sample.abs_diff(old) / 2),
+            _ => sample,
+        };
+        let full = self.flight >= self.packets.saturating_sub(self.packets / 4);
+        if !full || self.before_cut > 0 || self.doubles() {
+            return;
+        }
+
+        // In `calm` seconds CUBIC gains 0.4 times their cube. This is its slope, for one round.
+        self.calm = self.calm.saturating_add(sample);
+        let millis = u64::from(self.calm / 1000);
+        let cubic = millis.saturating_pow(2).saturating_mul(sample.into()) / 3_255_000_000;
+        let linear = if self.sees_queue() { 64 } else { 256 };
+        let most = u64::from(self.packets).saturating_mul(64);
+        let gain = cubic.min(most).max(linear);
+        let gain = gain.saturating_add(self.fraction.into());
+        self.fraction = gain as u8;
+        self.packets = (self.packets.saturating_add((gain >> 8) as u16)).min(Self::MAX);
+    }
+
+    fn cut(&mut self, percent: u32, flight: u32) {
+        // A window that was not used has not caused this, and its unused part would hide the cut.
+        let packets = self.packets.min(self.flight.max(self.packets / 2));
+        let left = u32::from(packets).saturating_mul(percent) / 100;
+        self.packets = narrow(left).max(Self::MIN);
+        self.threshold = self.packets;
+        (self.before_cut, self.calm) = (narrow(flight), 0);
+    }
+
+    /// A packet has arrived marked, while `flight` are in flight.
+    pub(super) fn marked(&mut self, flight: u32) {
+        if self.before_cut == 0 {
+            self.cut(70, flight);
+        }
+    }
+
+    /// The peer has reported a loss.
+    pub(super) fn lost(&mut self) {
+        self.cut(if self.sees_queue() { 70 } else { 80 }, 0);
+        // If the path has become longer, that must not pass for a queue for ever.
+        self.shortest = self.shortest.saturating_add(self.delay() / 64);
+    }
+
+    /// The peer is silent. The window doubles its way back.
     pub(super) fn collapse(&mut self) {
         self.packets = Self::MIN;
-        self.acknowledged = 0;
+    }
+
+    /// The peer had no receive. That wastes a window too, but says nothing about the path.
+    pub(super) fn refused(&mut self) {
+        self.packets = (self.packets / 2).max(Self::MIN);
+    }
+
+    /// What is in flight will be sent again, so its answer cannot be timed.
+    #[inline]
+    pub(super) fn rewind(&mut self) {
+        self.timed = 0;
     }
 }

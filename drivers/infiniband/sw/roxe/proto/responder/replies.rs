@@ -110,6 +110,9 @@ impl<S: DerefMut<Target = [Reply]>> Replies<S> {
     }
 
     /// Sends the newest reply that covers `psn` again from there, if `restart` agrees.
+    ///
+    /// The peer has gone back, and will ask for the later replies again too. What is left of those
+    /// would only stand in the way, or look like another gap.
     fn restart(&mut self, psn: Psn, restart: impl FnOnce(&mut Reply, u32) -> bool) -> bool {
         for age in 1..=self.slots.len() {
             let Some(reply) = self.aged(age) else { break };
@@ -122,6 +125,11 @@ impl<S: DerefMut<Target = [Reply]>> Replies<S> {
             }
             (reply.next, reply.pending, reply.first) = (psn, true, true);
             self.reach = self.reach.max(age);
+            for later in 1..age {
+                if let Some(reply) = self.aged(later) {
+                    reply.pending = false;
+                }
+            }
             return true;
         }
         false
