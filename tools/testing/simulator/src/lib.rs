@@ -7,12 +7,15 @@
 
 #![forbid(unsafe_code)]
 
+pub mod bottleneck;
+mod cubic;
 pub mod frame;
 pub mod fuzz;
 pub mod host;
 pub mod link;
 pub mod memory;
 mod model;
+pub mod network;
 pub mod pair;
 pub mod qp;
 pub mod rng;
