@@ -17,7 +17,7 @@ use run::Run;
 use std::{
     ffi::OsString,
     hash::{BuildHasher, RandomState},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 const AFTER_HELP: &str = "\
@@ -99,11 +99,19 @@ impl Check {
                 1 => format!("seed {seed}"),
                 runs => format!("seed {seed} (run {number} of {runs})"),
             });
+            if let Some(name) = self.device.as_ref().filter(|name| !device_exists(name)) {
+                say(&format!(
+                    "there is no device '{name}' yet; it is checked if it appears"
+                ));
+            }
             run.watch(self, scope, supervisor)?;
             run.remarks().iter().for_each(|line| say(line));
             if run.status() != 0 {
                 if run.totals.opened > 0 {
-                    let found = count(run.found(), "finding");
+                    let found = match run.found() {
+                        0 => "the driver could prove no bug".into(),
+                        number => count(number, "finding"),
+                    };
                     say(&format!("{found}; repeat this run with --seed {seed}"));
                 }
                 return Ok(run.status());
@@ -113,6 +121,10 @@ impl Check {
         say(&format!("no findings in {runs}"));
         Ok(0)
     }
+}
+
+fn device_exists(name: &str) -> bool {
+    Path::new("/sys/class/infiniband").join(name).exists()
 }
 
 /// The driver would take what follows a space for another word of the request.

@@ -6,7 +6,7 @@ use crate::{
     failure::{Context, Failure, Result},
     finding::{fields, Finding},
 };
-use nix::libc::{EBUSY, EINVAL, ENODEV, EPERM};
+use nix::libc::{EBUSY, EPERM};
 use std::{
     fs::File,
     io::{self, ErrorKind, Read, Write},
@@ -101,9 +101,6 @@ impl Rules<'_> {
                 "only root can check a whole device; --device needs CAP_SYS_ADMIN".into()
             }
             (Some(EBUSY), Some(device)) => format!("the device {device} is already under check"),
-            (Some(ENODEV | EINVAL), Some(device)) => {
-                format!("there is no roxe device '{device}'; \"rdma link\" lists the devices")
-            }
             _ => format!("the driver refused to start the check: {error}"),
         }
     }

@@ -99,14 +99,6 @@ impl Finding {
                 "signal at least one request in every queueful, and count a slot as free only \
                  once you have polled that completion.",
             ),
-            "receive-queue-overflow" => (
-                format!(
-                    "The receive queue was full (max_recv_wr, or the SRQ's max_wr, is {limit}). \
-                     On hardware, the post would fail with ENOMEM."
-                ),
-                "post another receive only after polling the completion of one, or ask for a \
-                 deeper queue.",
-            ),
             "missing-fence" => (
                 format!(
                     "This request sends memory that an earlier READ or atomic{} has yet to fill. \
@@ -181,7 +173,6 @@ mod tests {
             ("region-deregistered", "LOC_PROT_ERR", "ibv_dereg_mr"),
             ("region-remapped", "the old pages", "deregister"),
             ("send-queue-overflow", "max_send_wr is 16", "signal"),
-            ("receive-queue-overflow", "max_wr, is 16", "deeper"),
             ("missing-fence", "(wr_id 0x2a)", "IBV_SEND_FENCE"),
             ("cq-overrun", "cqe is 16", "large enough"),
             ("lost-wakeup", "sleep", "ibv_req_notify_cq"),
