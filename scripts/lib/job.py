@@ -77,10 +77,14 @@ def _write_index(kernel: Path, roxe: Path, index: Path) -> None:
 
 
 def write_initrd(kernel: Path) -> Path:
-    """Pack guest/init with busybox and the modules that mount the root."""
+    """Pack guest/init with busybox, the modules that mount the root, and the roxe command.
+
+    The guest would take a second to read that command from the job's directory.
+    """
     tree = Path("/run/initrd")
     shutil.copytree(kernel / "initrd", tree)
     shutil.copy(GUEST_SCRIPTS / "init", tree)
+    shutil.copy(JOB / "roxe", tree)
     names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
     archive = tree.with_suffix(".cpio")
     subprocess.run(
