@@ -9,7 +9,14 @@ export KDIR RUSTC BINDGEN
 # A module needs the kind of compiler that built its kernel.
 CLANG = $(shell grep -qsx CONFIG_CC_IS_CLANG=y '$(KDIR)/.config' && echo LLVM=1)
 
-.PHONY: modules install uninstall deb run test test-install stress lint bench docs clean distclean help
+BUILD_COMMAND = CARGO_TARGET_DIR=build scripts/cargo build --release
+
+.PHONY: all modules command install uninstall deb run test test-install stress lint bench docs \
+	clean distclean help
+
+# The module is of use without the command, so missing packages (125) are only reported.
+all: modules ## build the module, and the roxe command if its packages are installed
+	+@$(BUILD_COMMAND) || [ $$? = 125 ]
 
 # Objects among the sources would make Kbuild refuse the guest's build, which has its own directory.
 modules: ## build roxe.ko on this machine, against KDIR (the running kernel)
@@ -18,13 +25,16 @@ modules: ## build roxe.ko on this machine, against KDIR (the running kernel)
 		RUSTC="$$RUSTC" BINDGEN="$$BINDGEN" $(if $(LLVM),,$(CLANG)) modules
 	@ln -sf build/roxe.ko roxe.ko
 
-install: ## install that module, and its tools in PREFIX (/usr/local)
+command: ## build the roxe command on this machine
+	+@$(BUILD_COMMAND)
+
+install: ## install that module, and the command and other tools in PREFIX (/usr/local)
 	@scripts/install
 
 uninstall: ## remove what install added
 	@scripts/install --remove
 
-deb: ## build the DKMS package, in build/
+deb: ## build the package of the command and the DKMS module, in build/
 	@scripts/deb
 
 run: ## set everything up, boot a guest and show the driver working

@@ -75,6 +75,14 @@ def test_an_unsuitable_toolchain_for_debians_headers(kdir, tool, message):
     assert re.search(message, refusal("make", f"KDIR={kdir}", tool))
 
 
+def test_the_command_names_the_packages_that_the_manual_does(tmp_path):
+    for tool in ("dirname", "realpath", "sha256sum", "cut", "uname"):
+        (tmp_path / tool).symlink_to(shutil.which(tool))
+    line = refusal("make", "command", f"PATH={tmp_path}")
+    (packages,) = re.findall(r"apt install cargo [^;]*", line)
+    assert f"{packages}\n" in (CHECKOUT / "Documentation/install.rst").read_text()
+
+
 def test_adding_to_what_is_no_suitable_source_tree(tmp_path):
     assert "not a kernel source tree" in refusal("scripts/add-to-kernel", tmp_path)
     (tmp_path / "drivers/infiniband").mkdir(parents=True)
