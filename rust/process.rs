@@ -134,25 +134,29 @@ impl Process {
 
     /// Raises `SIGABRT`, in the current thread if that is one of its own. Works in any context.
     ///
-    /// Without `force`, a process is spared if its effective user has changed since.
+    /// Without `force`, a process is spared if any of its user IDs has changed since.
     pub fn abort(&self, force: bool) {
-        let (task, signal) = (self.leader.as_ptr(), kernel::bindings::SIGABRT as c_int);
+        let (current, signal) = (Task::current_raw(), kernel::bindings::SIGABRT as c_int);
         let _section = rcu::read_lock();
-        // SAFETY: We hold the task, and RCU keeps its credentials and its `struct pid`. That is
-        // null once the process is gone, which `kill_pid` takes.
+        // SAFETY: We hold the old leader, and RCU keeps its `struct pid`, the task that has that
+        // now, and that task's credentials. `pid_task` takes the null of a process that is gone.
         unsafe {
-            let now = Credential::from_ptr((&raw const (*task).real_cred).read_volatile());
-            if !force && now.euid() != self.cred.euid() {
-                return;
-            }
-            match Id::of(Task::current_raw()) == self.id() {
-                true => kernel::bindings::send_sig(signal, Task::current_raw(), 1),
-                false => kernel::bindings::kill_pid(
-                    bindings::roxe_task_tgid(task.cast()).cast(),
-                    signal,
-                    1,
-                ),
+            let pid = bindings::roxe_task_tgid(self.leader.as_ptr().cast()).cast();
+            let own = Id::of(current) == self.id();
+            let task = if own {
+                current
+            } else {
+                kernel::bindings::pid_task(pid, PIDTYPE_TGID)
             };
+            let ids = |cred: *const cred| [(*cred).uid.val, (*cred).euid.val, (*cred).suid.val];
+            let same =
+                || ids((&raw const (*task).real_cred).read_volatile()) == ids(self.cred.as_ptr());
+            if !task.is_null() && (force || same()) {
+                match own {
+                    true => kernel::bindings::send_sig(signal, current, 1),
+                    false => kernel::bindings::kill_pid(pid, signal, 1),
+                };
+            }
         }
     }
 }

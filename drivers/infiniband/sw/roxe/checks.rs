@@ -117,6 +117,9 @@ impl Checks {
         urgent: bool,
         bh: &Bh,
     ) -> Pushed {
+        if !self.member.is_checked() {
+            return cq.push(completion, urgent);
+        }
         let fill = cq.fill();
         if fill.len >= fill.depth {
             self.report(

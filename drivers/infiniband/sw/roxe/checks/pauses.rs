@@ -7,7 +7,10 @@
 //! the wire its timer runs, so there is a pause only where that is likely to be long.
 
 use super::Checks;
-use crate::prelude::*;
+use crate::{
+    memory::Payload,
+    prelude::*, //
+};
 
 /// The shortest ACK timeout beside which a pause is nothing: 17 ms.
 const PATIENT_TIMEOUT: u8 = 12;
@@ -18,6 +21,8 @@ pub(crate) struct Pauses {
     messages: u32,
     /// The last packet that has had to wait.
     psn: Option<Psn>,
+    /// That packet and the bytes of it that have landed, until the next packet is executed.
+    early: Option<(Run, [u8; Self::EARLY], usize)>,
     /// The end of its wait, while that lasts.
     until: Option<Time>,
     /// Whether the peer may time out during a pause.
@@ -74,9 +79,22 @@ impl Pauses {
         (allowed && (early > 0 || !alone)).then_some((pause, early))
     }
 
-    /// Starts a pause for the packet with `psn`, and returns its end.
-    pub(crate) fn start(&mut self, psn: Psn, nanos: u64) -> Time {
-        self.psn = Some(psn);
+    /// Returns how many of a run's first bytes have landed already. A program that clears each word
+    /// as it comes must not see them again.
+    #[cold]
+    pub(crate) fn landed(&mut self, run: &Run, payload: &Payload<'_>) -> u32 {
+        let early = self.early.take().filter(|(packet, bytes, len)| {
+            let mut now = [0; Self::EARLY];
+            let copy = |now| payload.copy(0, now).is_ok();
+            packet == run && now.get_mut(..*len).is_some_and(copy) && now == *bytes
+        });
+        early.map_or(0, |(.., len)| len as u32)
+    }
+
+    /// Starts a pause for a packet whose first bytes have `landed`, and returns its end.
+    pub(crate) fn start(&mut self, packet: Run, landed: &[u8], nanos: u64) -> Time {
+        let bytes = core::array::from_fn(|at| landed.get(at).copied().unwrap_or(0));
+        (self.psn, self.early) = (Some(packet.psn), Some((packet, bytes, landed.len())));
         *self.until.insert(Time(system::now()).after(nanos))
     }
 }

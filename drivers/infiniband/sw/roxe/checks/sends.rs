@@ -15,6 +15,7 @@ use crate::{
     prelude::*,
     queue::{
         array,
+        total_len,
         CompletionQueue,
         Fetched,
         SendQueue,
@@ -25,6 +26,8 @@ use roxe_proto::request::Work;
 
 /// The most earlier READs and atomics that a request's buffer is compared with.
 const MAX_READS_BEFORE: usize = 128;
+/// The bytes of a buffer whose pages cost as much to check as one byte does to sum.
+const PAGE_COST: u64 = 512;
 
 #[derive(Clone, Copy, Default)]
 struct Record {
@@ -200,7 +203,14 @@ impl Sends {
     ) -> Result<u32, AccessError> {
         let (index, mut cost) = (self.admitted, 0);
         if self.admitting.is_none() {
-            memory.check_mappings(fetched.sges(index))?;
+            // The next try finds again what this one has found.
+            let forget = |_: &AccessError| _ = memory.misses.take_remapped();
+            memory
+                .check_mappings(fetched.sges(index))
+                .inspect_err(forget)?;
+            cost = (total_len(fetched.sges(index)) / PAGE_COST)
+                .try_into()
+                .unwrap_or(u32::MAX);
             self.enter(checks, fetched, wqe);
             let subject = self.subject(fetched, index);
             checks.accessed(&memory, subject);

@@ -57,10 +57,11 @@ impl Backlog {
             return Err(ENOBUFS);
         }
         // A direct run's first packet is free, or QPs that stall for long could make all other
-        // faults within the device cost a timeout.
+        // faults within the device cost a timeout. So is the one that a checked QP pauses in.
         let from_wire = matches!(payload, Payload::Packet(..) | Payload::Middles(..));
+        let free = !from_wire || turn.qp.checks.is_some();
         let limits = &turn.qp.engine.limits;
-        let charge = limits.charge(Resource::Backlog, from_wire || !self.is_empty())?;
+        let charge = limits.charge(Resource::Backlog, !(free && self.is_empty()))?;
         let flags = GFP_NOWAIT | __GFP_NOWARN;
         let mut bytes = KVec::zeroed(packet.run.len as usize, flags)?;
         payload.copy(from, &mut bytes).map_err(|_| EFAULT)?;

@@ -145,7 +145,8 @@ impl RecvSide {
         if first && turn.qp.service != Service::Ud && turn.qp.state() == State::Rtr {
             turn.owe(Due::Event(ib::IB_EVENT_COMM_EST));
         }
-        let mut host = Host::new(turn, &mut self.receive).receiving(packet, payload);
+        let mut host =
+            Host::new(turn, &mut self.receive).receiving(packet, payload, &mut self.pauses);
         self.responder.receive(&mut host, &packet.run)
     }
 
@@ -226,7 +227,8 @@ impl RecvSide {
             State::Err => self.flush(turn),
             _ if self.is_paused(turn) => Ok(()),
             _ => self.backlog.replay(turn, |packet, payload| {
-                let mut host = Host::new(turn, &mut self.receive).receiving(packet, payload);
+                let mut host =
+                    Host::new(turn, &mut self.receive).receiving(packet, payload, &mut self.pauses);
                 self.responder.receive(&mut host, &packet.run)
             }),
         };

@@ -202,14 +202,16 @@ impl SendSide {
 
     /// Admits a checked user's requests. With `ring`, those are all that have been posted.
     pub(super) fn admit(&mut self, turn: &Turn<'_>, ring: bool) -> Result<(), Stop> {
-        let sending = matches!(turn.qp.state(), State::Rts | State::Sqd);
-        let Some(mut checked) = self.requests.checked(turn).filter(|_| sending) else {
+        let Some(mut checked) = self.requests.checked(turn) else {
             return Ok(());
         };
         if ring {
             checked.ring(turn);
         }
-        checked.admit(turn)
+        match turn.qp.state() {
+            State::Rts | State::Sqd => checked.admit(turn),
+            _ => Ok(()),
+        }
     }
 
     /// The current thread has deregistered `key`.

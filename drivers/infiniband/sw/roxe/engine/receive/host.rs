@@ -3,7 +3,10 @@
 //! What a responder needs from its QP: the receive queue, memory and the CQ.
 
 use crate::{
-    checks::Subject,
+    checks::{
+        Pauses,
+        Subject, //
+    },
     engine::turn::{
         Due,
         Turn, //
@@ -40,6 +43,8 @@ pub(super) struct Host<'a> {
     /// The run being received.
     packet: Option<&'a Packet>,
     payload: &'a Payload<'a>,
+    /// How many of its first bytes have landed before a pause, and must not land again.
+    landed: u32,
     /// What a fault rule has made of the run's receive, which the responder may ask for twice.
     verdict: Option<Verdict>,
 }
@@ -51,14 +56,23 @@ impl<'a> Host<'a> {
             receive,
             packet: None,
             payload: &Payload::NONE,
+            landed: 0,
             verdict: None,
         }
     }
 
-    pub(super) fn receiving(self, packet: &'a Packet, payload: &'a Payload<'a>) -> Self {
-        let packet = Some(packet);
+    #[inline]
+    pub(super) fn receiving(
+        self,
+        packet: &'a Packet,
+        payload: &'a Payload<'a>,
+        pauses: &mut Option<KBox<Pauses>>,
+    ) -> Self {
         Self {
-            packet,
+            landed: pauses
+                .as_mut()
+                .map_or(0, |pauses| pauses.landed(&packet.run, payload)),
+            packet: Some(packet),
             payload,
             ..self
         }
@@ -70,11 +84,11 @@ impl<'a> Host<'a> {
 
     fn scatter(&self, offset: u32, from: (&Payload<'_>, u32), len: u32) -> Result<(), AccessError> {
         let memory = self.turn.memory(self.turn.qp.queues.rq.domain);
-        memory.scatter((self.receive.sges(), offset), from, len)?;
+        let placed = memory.scatter((self.receive.sges(), offset), from, len);
         if let Some(checks) = &self.turn.qp.checks {
             checks.accessed(&memory, self.subject());
         }
-        Ok(())
+        placed
     }
 
     fn subject(&self) -> Subject<'_> {
@@ -120,7 +134,11 @@ impl responder::Host for Host<'_> {
     }
 
     fn place(&mut self, offset: u32, from: u32, len: u32) -> Result<(), AccessError> {
-        self.scatter(offset, (self.payload, from), len)
+        let (offset, from) = (
+            offset.wrapping_add(self.landed),
+            from.wrapping_add(self.landed),
+        );
+        self.scatter(offset, (self.payload, from), len.wrapping_sub(self.landed))
     }
 
     fn place_grh(&mut self) -> Result<(), AccessError> {
@@ -168,7 +186,9 @@ impl responder::Host for Host<'_> {
 
     #[inline]
     fn write(&mut self, target: Span, from: u32) -> Result<(), AccessError> {
-        self.remote().store(target, self.payload, from)
+        let from = from.wrapping_add(self.landed);
+        self.remote()
+            .store(target.skip(self.landed), self.payload, from)
     }
 
     fn atomic(&mut self, target: Span, atomic: Atomic) -> Result<u64, AccessError> {

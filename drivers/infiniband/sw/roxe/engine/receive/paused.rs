@@ -80,7 +80,8 @@ impl RecvSide {
             .is_some_and(|pauses| pauses.end(resend))
         {
             let replayed = self.backlog.replay_first(turn, |packet, payload| {
-                let mut host = Host::new(turn, &mut self.receive).receiving(packet, payload);
+                let mut host =
+                    Host::new(turn, &mut self.receive).receiving(packet, payload, &mut self.pauses);
                 self.responder.receive(&mut host, &packet.run)
             });
             if replayed == Err(Stop::Worker) {
@@ -127,7 +128,7 @@ impl RecvSide {
         let pauses = self.pauses.as_mut().filter(|_| turn.later() != Stop::Page);
         (
             before,
-            pauses.map(|pauses| pauses.start(last.run.psn, nanos)),
+            pauses.map(|pauses| pauses.start(last.run, bytes, nanos)),
         )
     }
 }

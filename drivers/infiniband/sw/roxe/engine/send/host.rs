@@ -130,11 +130,11 @@ impl Host<'_> {
         len: u32,
     ) -> Result<(), AccessError> {
         let memory = self.turn.memory(self.turn.qp.domain);
-        memory.scatter((self.requests.fetched.sges(index), offset), from, len)?;
+        let placed = memory.scatter((self.requests.fetched.sges(index), offset), from, len);
         if let Some(mut checked) = self.requests.checked(self.turn) {
             checked.placed(self.turn, index);
         }
-        Ok(())
+        placed
     }
 }
 
