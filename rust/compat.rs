@@ -7,6 +7,10 @@ pub(crate) mod layout;
 
 use crate::bindings;
 use kernel::{
+    cpu::{
+        nr_cpu_ids,
+        CpuId, //
+    },
     prelude::*,
     workqueue::Queue, //
 };
@@ -42,4 +46,13 @@ pub(crate) fn undumpable_in() -> Option<*mut kernel::bindings::user_namespace> {
         let dumpable = (&raw const (*state).dumpable).read_volatile();
         (dumpable != bindings::TASK_DUMPABLE_OWNER).then(|| (*state).user_ns.cast())
     }
+}
+
+/// Returns whether any CPU but `cpu` has packets in its receive backlog, or is handling one.
+pub fn has_backlog_besides(cpu: CpuId) -> bool {
+    // SAFETY: Each possible CPU has a `softnet_data`, whose bit may be read at any time.
+    let is_busy = |other| unsafe {
+        bindings::roxe_cpu_possible(other) && bindings::roxe_backlog_is_scheduled(other)
+    };
+    (0..nr_cpu_ids()).any(|other| other != cpu.as_u32() && is_busy(other))
 }

@@ -9,6 +9,7 @@ mod namespace;
 mod port;
 mod registry;
 mod route;
+mod send_buffer;
 mod skb;
 mod sockets;
 
@@ -29,5 +30,10 @@ pub use self::{
         Registry, //
     },
     route::Flow,
+    send_buffer::{
+        SendBuffer,
+        Waiter, //
+    },
     skb::Skb, //
 };
+pub use crate::compat::has_backlog_besides;

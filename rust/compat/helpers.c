@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
+#include <linux/netdevice.h>
 #include <linux/sched/exec_state.h>
 #include <rdma/ib_umem.h>
 #include <rdma/uverbs_ioctl.h>
@@ -17,4 +18,9 @@ const struct task_exec_state *roxe_current_exec_state(void)
 const struct uverbs_attr_bundle_hdr *roxe_udata_bundle(struct ib_udata *udata)
 {
 	return &rdma_udata_to_uverbs_attr_bundle(udata)->hdr;
+}
+
+bool roxe_backlog_is_scheduled(unsigned int cpu)
+{
+	return napi_is_scheduled(&per_cpu(softnet_data, cpu).backlog);
 }

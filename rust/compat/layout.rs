@@ -62,3 +62,13 @@ pub(crate) unsafe fn dst_dev(dst: *mut dst_entry) -> *mut net_device {
     // SAFETY: By the safety requirements. A volatile load is what `rcu_dereference` makes.
     unsafe { (&raw const (*dst).__bindgen_anon_1.dev).read_volatile() }
 }
+
+/// Says which CPU XPS is to take an skb to be from.
+#[inline]
+#[cfg_attr(not(CONFIG_XPS), expect(unused_variables))]
+pub(crate) fn set_sender_cpu(headers: &mut SkbHeaders, cpu: u32) {
+    #[cfg(CONFIG_XPS)]
+    {
+        headers.__bindgen_anon_3.sender_cpu = cpu.wrapping_add(1);
+    }
+}

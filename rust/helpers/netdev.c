@@ -58,6 +58,11 @@ bool roxe_qdisc_txq_has_no_queue(const struct netdev_queue *queue)
 	return qdisc_txq_has_no_queue(queue);
 }
 
+const char *roxe_txq_qdisc_id(const struct netdev_queue *queue)
+{
+	return rcu_dereference(queue->qdisc)->ops->id;
+}
+
 struct in_device *roxe_in_dev_get_rtnl(const struct net_device *dev)
 {
 	return __in_dev_get_rtnl(dev);

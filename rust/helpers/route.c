@@ -25,6 +25,26 @@ void roxe_udp_set_accept_l4(struct sock *sk)
 	udp_set_bit(ACCEPT_L4, sk);
 }
 
+void roxe_udp_set_gro_enabled(struct sock *sk)
+{
+	udp_set_bit(GRO_ENABLED, sk);
+}
+
+int roxe_sk_wmem_alloc_get(const struct sock *sk)
+{
+	return sk_wmem_alloc_get(sk);
+}
+
+void roxe_sk_set_sndbuf(struct sock *sk, int size)
+{
+	WRITE_ONCE(sk->sk_sndbuf, size);
+}
+
+wait_queue_head_t *roxe_sk_sleep(struct sock *sk)
+{
+	return sk_sleep(sk);
+}
+
 dscp_t roxe_inet_dsfield_to_dscp(u8 dsfield)
 {
 	return inet_dsfield_to_dscp(dsfield);

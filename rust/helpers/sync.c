@@ -66,6 +66,11 @@ unsigned int roxe_refcount_read(const refcount_t *count)
 	return refcount_read(count);
 }
 
+void roxe_list_del_init(struct list_head *entry)
+{
+	list_del_init(entry);
+}
+
 bool roxe_irqs_disabled(void)
 {
 	return irqs_disabled();

@@ -46,9 +46,25 @@ unsafe fn is_tapped(dev: *mut bindings::net_device) -> bool {
     }
 }
 
-/// Returns whether a route hands an skb straight to another netdev of this host, past no qdisc and
-/// no packet socket. Those would take a batch for one packet, and a NIC would give its datagrams
-/// UDP checksums, and IPv4 IDs of its own choice.
+/// Returns the netdev of this host that takes a batch from `dev` whole, or null.
+///
+/// # Safety
+///
+/// `dev` is valid, and the caller holds the RCU read lock.
+#[inline]
+unsafe fn peer_of(dev: *mut bindings::net_device) -> *mut bindings::net_device {
+    // SAFETY: By the safety requirements. What others change is read as `READ_ONCE` would.
+    unsafe {
+        match (*(*dev).netdev_ops).ndo_get_peer_dev {
+            _ if (&raw const (*dev).flags).read_volatile() & bindings::IFF_LOOPBACK != 0 => dev,
+            Some(get_peer) => get_peer(dev),
+            None => ptr::null_mut(),
+        }
+    }
+}
+
+/// Returns whether a route takes batches. It does not where someone wants to see single packets:
+/// netem, a packet socket at either end of a link within the host, or whoever allows one segment.
 ///
 /// # Safety
 ///
@@ -63,16 +79,26 @@ pub(super) unsafe fn route_takes(dst: *mut bindings::dst_entry) -> bool {
             return false;
         }
         let dev = layout::dst_dev(dst);
-        let peer = match (*(*dev).netdev_ops).ndo_get_peer_dev {
-            _ if (&raw const (*dev).flags).read_volatile() & bindings::IFF_LOOPBACK != 0 => dev,
-            Some(get_peer) => get_peer(dev),
-            None => ptr::null_mut(),
-        };
-        !peer.is_null()
-            && (&raw const (*dev).features).read_volatile() & bindings::ROXE_NETIF_F_GSO_UDP_L4 != 0
-            && bindings::roxe_qdisc_txq_has_no_queue((*dev)._tx)
-            && !is_tapped(dev)
-            && (peer == dev || !is_tapped(peer))
+        let (peer, qdisc) = (peer_of(dev), bindings::roxe_txq_qdisc_id((*dev)._tx));
+        (&raw const (*dev).gso_max_segs).read_volatile() > 1
+            && CStr::from_char_ptr(qdisc) != c"netem"
+            && (peer.is_null() || !(is_tapped(dev) || is_tapped(peer)))
+    }
+}
+
+/// Returns whether the stack must split a batch, although its route's netdev would. The ICRC covers
+/// the IPv4 ID, and nothing says that hardware counts that up as the stack does.
+///
+/// # Safety
+///
+/// `dst` is valid.
+unsafe fn distrusts(dst: *mut bindings::dst_entry) -> bool {
+    let _section = rcu::read_lock();
+    // SAFETY: By the safety requirements. The features are read as `READ_ONCE` would.
+    unsafe {
+        let dev = layout::dst_dev(dst);
+        (&raw const (*dev).features).read_volatile() & bindings::ROXE_NETIF_F_GSO_UDP_L4 != 0
+            && peer_of(dev).is_null()
     }
 }
 
@@ -81,8 +107,13 @@ pub(super) unsafe fn route_takes(dst: *mut bindings::dst_entry) -> bool {
 /// # Safety
 ///
 /// `skb` comes from [`Frame::into_raw`](super::Frame::into_raw) for this family, and has its
-/// header offsets set.
-pub(super) unsafe fn declare(skb: *mut bindings::sk_buff, ipv6: bool, size: NonZeroU16) {
+/// header offsets set. `dst` is its route.
+pub(super) unsafe fn declare(
+    skb: *mut bindings::sk_buff,
+    dst: *mut bindings::dst_entry,
+    ipv6: bool,
+    size: NonZeroU16,
+) {
     // SAFETY: By the safety requirements the skb is ours alone and shorter than 64 KiB, and its
     // head has both headers, aligned by the headroom.
     unsafe {
@@ -98,7 +129,12 @@ pub(super) unsafe fn declare(skb: *mut bindings::sk_buff, ipv6: bool, size: NonZ
         let udp = ip.add(offset.into()).cast::<bindings::udphdr>();
         ((*udp).len, (*udp).check) = (len.to_be(), !sum);
 
-        bindings::roxe_skb_set_ip_summed(skb, bindings::CHECKSUM_PARTIAL as u8);
+        // The stack itself splits a batch whose checksum no device is asked for.
+        let summed = match !ipv6 && distrusts(dst) {
+            true => bindings::CHECKSUM_NONE,
+            false => bindings::CHECKSUM_PARTIAL,
+        };
+        bindings::roxe_skb_set_ip_summed(skb, summed as u8);
         let headers = &mut *layout::skb_headers(skb);
         let place = offset_of!(bindings::udphdr, check) as u16;
         layout::set_checksum_place(headers, headers.transport_header, place);

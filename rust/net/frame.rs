@@ -2,11 +2,14 @@
 
 //! Packets being built, from their IP header on.
 
-use super::skb::{
-    fragments,
-    ip_header_len,
-    Owned,
-    UDP_HEADER_LEN, //
+use super::{
+    skb::{
+        fragments,
+        ip_header_len,
+        Owned,
+        UDP_HEADER_LEN, //
+    },
+    SendBuffer, Waiter,
 };
 use crate::{
     bindings,
@@ -95,6 +98,7 @@ pub struct Frame {
     room: u16,
     expected: u16,
     batch: Option<NonZeroU16>,
+    charged: bool,
 }
 
 // SAFETY: The skb is ours alone, and may be sent or freed from any thread.
@@ -116,6 +120,7 @@ impl Frame {
             room: head_len,
             expected,
             batch: None,
+            charged: false,
         })
     }
 
@@ -125,7 +130,9 @@ impl Frame {
             0 => PAGE_SIZE,
             rest => rest.into(),
         };
-        let most = u16::MAX.checked_sub(self.len).filter(|most| *most > 0)?;
+        let most = u16::MAX
+            .checked_sub(self.len)
+            .filter(|most| *most > 0 && !self.charged)?;
         let wanted = wanted.min(most.into()) as u32;
         let (bindings::page_frag { page, offset, size }, address) = new_fragment(wanted)?;
         let (skb, len) = (self.skb.0.as_ptr(), wanted.min(size) as c_int);
@@ -219,7 +226,7 @@ impl Frame {
     /// datagrams of that size, and perhaps a shorter one.
     #[inline]
     pub fn finish(&mut self, len: u16, batch: Option<NonZeroU16>) -> Option<()> {
-        let len = len.min(self.len);
+        let len = Some(len.min(self.len)).filter(|_| !self.charged)?;
         if len < self.len || self.room > 0 {
             // SAFETY: By the invariant the skb is not shared, so what stays does not move.
             if unsafe { bindings::roxe_pskb_trim(self.skb.0.as_ptr(), len.into()) } != 0 {
@@ -229,6 +236,15 @@ impl Frame {
         (self.len, self.room) = (len, 0);
         (self.head_len, self.batch) = (self.head_len.min(len), batch);
         Some(())
+    }
+
+    /// Counts the frame in `buffer` until it has left the host. It can then grow no more.
+    #[inline]
+    pub fn charge(&mut self, buffer: &SendBuffer<impl Waiter>) {
+        self.charged = true;
+        // SAFETY: By the invariant the skb is ours alone, and `buffer` holds the socket. Its
+        // `truesize` stays as it is charged, since `extend` and `finish` refuse from now on.
+        unsafe { bindings::skb_set_owner_w(self.skb.0.as_ptr(), buffer.sock()) };
     }
 
     /// Returns the skb and the size of its datagrams, if it is full, starts with a plain IP header

@@ -21,6 +21,7 @@ use crate::{
 };
 use core::net::IpAddr;
 use kernel::{
+    cpu::nr_cpu_ids,
     prelude::*,
     sync::{
         aref::ARef,
@@ -45,12 +46,13 @@ pub enum Undelivered {
 ///
 /// `skb` comes from [`Frame::into_raw`] for this family, and `dst` is a valid route of the same.
 #[inline]
-unsafe fn address(skb: *mut bindings::sk_buff, dst: *mut bindings::dst_entry, ipv6: bool, tos: u8) {
+unsafe fn address(skb: *mut bindings::sk_buff, dst: *mut bindings::dst_entry, flow: &Flow) {
+    let ipv6 = flow.is_ipv6();
     let protocol = match ipv6 {
         true => bindings::ETH_P_IPV6,
         false => bindings::ETH_P_IP,
     };
-    let class = (u32::from(tos) & bindings::IPTOS_TOS_MASK) as usize / 2;
+    let class = (u32::from(flow.traffic_class) & bindings::IPTOS_TOS_MASK) as usize / 2;
     // SAFETY: By the safety requirements the skb is ours alone, starts with its IP header and has
     // no route yet. The table of priorities is constant.
     unsafe {
@@ -59,7 +61,13 @@ unsafe fn address(skb: *mut bindings::sk_buff, dst: *mut bindings::dst_entry, ip
         headers.network_header = start;
         headers.transport_header = start.wrapping_add(ip_header_len(ipv6));
         headers.protocol = (protocol as u16).to_be();
-        headers.priority = bindings::ip_tos2prio.get(class).map_or(0, |p| (*p).into());
+        headers.priority = match flow.service_level {
+            0 => bindings::ip_tos2prio.get(class).map_or(0, |p| (*p).into()),
+            level => level.into(),
+        };
+        // XPS would choose the queue by the CPU that happens to send, and so reorder the flow.
+        let cpu = u32::from(flow.source_port).checked_rem(nr_cpu_ids());
+        layout::set_sender_cpu(headers, cpu.unwrap_or(0));
         bindings::roxe_skb_dst_set(skb, bindings::roxe_dst_clone(dst));
     }
 }
@@ -107,6 +115,16 @@ impl Port {
         netdev.set_membership(rtnl, group, join)
     }
 
+    /// Returns whether the netdev has a qdisc.
+    pub fn has_qdisc(&self) -> bool {
+        let section = rcu::read_lock();
+        // SAFETY: We hold the netdev, which has a first queue, and `section` holds its qdisc.
+        let has_none = |attachment: &Attachment| unsafe {
+            bindings::roxe_qdisc_txq_has_no_queue((*attachment.netdev.as_raw())._tx)
+        };
+        !self.0.get(&section).is_none_or(has_none)
+    }
+
     /// Returns whether packets of `flow` may go in batches.
     pub fn takes_batches(&self, bh: &Bh, flow: &Flow) -> bool {
         let attachment = self.0.get(bh);
@@ -125,9 +143,9 @@ impl Port {
         // SAFETY: The skb is ours and holds a whole packet of the route's family. The route is
         // valid until the skb has its own reference, and the namespace for the read-side section.
         let status = unsafe {
-            address(skb, dst.as_ptr(), ipv6, flow.traffic_class);
+            address(skb, dst.as_ptr(), flow);
             if let Some(size) = batch {
-                batch::declare(skb, ipv6, size);
+                batch::declare(skb, dst.as_ptr(), ipv6, size);
             }
             match ipv6 {
                 true => bindings::ip6_local_out(routes.net(), no_socket, skb),

@@ -5,6 +5,7 @@
 use super::device::in6_addr;
 use crate::{
     bindings,
+    compat::layout,
     sync::{
         irqs_disabled,
         Bh, //
@@ -25,6 +26,7 @@ use kernel::{
     },
     error::from_err_ptr,
     prelude::*,
+    sync::rcu,
 };
 
 /// What decides a route. IPv4 addresses are mapped into IPv6 ones.
@@ -38,6 +40,14 @@ pub struct Flow {
     pub ifindex: u32,
     /// The traffic class or TOS.
     pub traffic_class: u8,
+    /// The UDP source port and the IPv6 flow label, by which equal routes are chosen from.
+    pub source_port: u16,
+    /// See [`Self::source_port`].
+    pub flow_label: u32,
+    /// The UDP destination port.
+    pub destination_port: u16,
+    /// The priority of its packets, unless that is 0 and left to the traffic class.
+    pub service_level: u8,
     /// Changes with the host's addresses. Gaining one outdates no IPv6 route that led to it.
     pub generation: u32,
 }
@@ -63,54 +73,76 @@ impl Route {
     ///
     /// `net` is a live namespace that outlives the route, and has IPv6 if the flow needs it.
     unsafe fn find(net: *mut bindings::net, flow: Flow) -> Option<Self> {
-        let oif = flow.ifindex as c_int;
-        let common = |oif| bindings::flowi_common {
-            flowic_oif: oif,
+        // Bound to a netdev, a look-up chooses none among equal routes. And IPv4 would send to
+        // another netdev's address over the wire, where the host then refuses its own source.
+        let scoped = flow.destination.is_unicast_link_local()
+            || flow.destination.to_canonical().is_multicast();
+        let _section = rcu::read_lock();
+        // SAFETY: By the safety requirements. `_section` holds the netdev of a route that we hold.
+        unsafe {
+            let serves = |(route, local): &(Self, bool)| {
+                *local || (*layout::dst_dev(route.dst.as_ptr())).ifindex as u32 == flow.ifindex
+            };
+            let free = (!scoped).then(|| Self::look_up(net, flow, 0)).flatten();
+            let found = free
+                .filter(serves)
+                .or_else(|| Self::look_up(net, flow, flow.ifindex));
+            found.map(|(route, _)| route)
+        }
+    }
+
+    /// Returns the route through netdev `oif`, or any with 0, and whether it is a local IPv4 one.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::find`].
+    unsafe fn look_up(net: *mut bindings::net, flow: Flow, oif: u32) -> Option<(Self, bool)> {
+        let common = bindings::flowi_common {
+            flowic_oif: oif as c_int,
             flowic_proto: bindings::ROXE_IPPROTO_UDP,
             ..Default::default()
         };
+        let mut uli = bindings::flowi_uli::default();
+        (uli.ports.sport, uli.ports.dport) =
+            (flow.source_port.to_be(), flow.destination_port.to_be());
         if flow.is_ipv6() {
             // SAFETY: By the safety requirements. The look-up returns an error, or a reference to
             // the `dst_entry` that starts an `rt6_info`.
             return unsafe {
+                let (class, label) = (flow.traffic_class.into(), flow.flow_label.to_be());
                 let mut key = bindings::flowi6 {
-                    __fl_common: common(oif),
+                    __fl_common: common,
                     saddr: in6_addr(flow.source),
                     daddr: in6_addr(flow.destination),
-                    flowlabel: bindings::roxe_ip6_make_flowinfo(flow.traffic_class.into(), 0),
+                    flowlabel: bindings::roxe_ip6_make_flowinfo(class, label),
+                    uli,
                     ..Default::default()
                 };
                 let dst = bindings::ip6_dst_lookup_flow(net, ptr::null(), &mut key, ptr::null());
                 let dst = NonNull::new(from_err_ptr(dst).ok()?)?;
                 let cookie = bindings::roxe_rt6_get_cookie(dst.as_ptr().cast());
-                Some(Self { flow, dst, cookie })
+                Some((Self { flow, dst, cookie }, false))
             };
         }
 
         let [saddr, daddr] = [flow.source, flow.destination].map(|a| (a.to_bits() as u32).to_be());
-        let through = |oif| {
-            let mut key = bindings::flowi4 {
-                __fl_common: common(oif),
-                saddr,
-                daddr,
-                ..Default::default()
-            };
-            // SAFETY: By the safety requirements. The look-up returns an error, or a reference to
-            // an `rtable`, which starts with its `dst_entry`.
-            unsafe {
-                key.__fl_common.flowic_dscp =
-                    bindings::roxe_inet_dsfield_to_dscp(flow.traffic_class);
-                let table = bindings::ip_route_output_flow(net, &mut key, ptr::null());
-                let dst = NonNull::new(from_err_ptr(table).ok()?)?.cast();
-                let local = (*table).rt_type == bindings::ROXE_RTN_LOCAL;
-                let cookie = 0;
-                Some((Self { flow, dst, cookie }, local))
-            }
+        let mut key = bindings::flowi4 {
+            __fl_common: common,
+            saddr,
+            daddr,
+            uli,
         };
-        // Bound to a netdev, IPv4 would send to another netdev's address over the wire, where the
-        // host then refuses its own source address.
-        let local = through(0).filter(|(_, local)| *local);
-        local.or_else(|| through(oif)).map(|(route, _)| route)
+        // SAFETY: By the safety requirements. The look-up returns an error, or a reference to an
+        // `rtable`, which starts with its `dst_entry`.
+        unsafe {
+            key.__fl_common.flowic_dscp = bindings::roxe_inet_dsfield_to_dscp(flow.traffic_class);
+            let table = bindings::ip_route_output_flow(net, &mut key, ptr::null());
+            let (dst, cookie) = (NonNull::new(from_err_ptr(table).ok()?)?.cast(), 0);
+            Some((
+                Self { flow, dst, cookie },
+                (*table).rt_type == bindings::ROXE_RTN_LOCAL,
+            ))
+        }
     }
 
     #[inline]
@@ -140,8 +172,7 @@ impl Drop for Route {
     }
 }
 
-const SLOT_BITS: u32 = 4;
-type Slots = [Option<Route>; 1 << SLOT_BITS];
+const SLOT_BITS: u32 = 6;
 
 /// The routes that each CPU used last. They belong to the port, not to QPs, so that they can all
 /// be dropped before their namespace goes.
@@ -149,12 +180,12 @@ type Slots = [Option<Route>; 1 << SLOT_BITS];
 /// # Invariants
 ///
 /// - `net` is live, and has IPv6 if `ipv6` is set.
-/// - Each element of `per_cpu` is used only by its CPU, with bottom halves disabled and
-///   interrupts enabled.
+/// - Each CPU has `1 << SLOT_BITS` slots of `per_cpu`, which only it uses, with bottom halves
+///   disabled and interrupts enabled.
 pub(super) struct Routes {
     net: *mut bindings::net,
     ipv6: bool,
-    per_cpu: KVVec<UnsafeCell<Slots>>,
+    per_cpu: KVVec<UnsafeCell<Option<Route>>>,
 }
 
 // SAFETY: Routes may be released from any thread.
@@ -168,8 +199,9 @@ impl Routes {
     ///
     /// `net` is live until the value is dropped, and has IPv6 if `ipv6` is set.
     pub(super) unsafe fn new(net: *mut bindings::net, ipv6: bool) -> Result<Self> {
-        let mut per_cpu = KVVec::with_capacity(nr_cpu_ids() as usize, GFP_KERNEL)?;
-        for _ in 0..nr_cpu_ids() {
+        let count = (nr_cpu_ids() as usize) << SLOT_BITS;
+        let mut per_cpu = KVVec::with_capacity(count, GFP_KERNEL)?;
+        for _ in 0..count {
             per_cpu.push(UnsafeCell::default(), GFP_KERNEL)?;
         }
         Ok(Self { net, ipv6, per_cpu })
@@ -188,13 +220,13 @@ impl Routes {
         if flow.ifindex == 0 || (flow.is_ipv6() && !self.ipv6) || irqs_disabled() {
             return None;
         }
-        let slots = self.per_cpu.get(CpuId::current().as_u32() as usize)?;
-        // SAFETY: The slots are this CPU's. `_bh` keeps softirqs out, a hard interrupt has returned
-        // above, and nothing below comes back here.
-        let slots = unsafe { &mut *slots.get() };
         let key = (flow.destination.to_bits() ^ flow.source.to_bits() << 8) as u32;
-        let hash = (key ^ u32::from(flow.traffic_class)).wrapping_mul(GOLDEN_RATIO);
-        let slot = slots.get_mut((hash >> (u32::BITS - SLOT_BITS)) as usize)?;
+        let hash = (key ^ u32::from(flow.source_port) ^ (u32::from(flow.traffic_class) << 16))
+            .wrapping_mul(GOLDEN_RATIO);
+        let place = (CpuId::current().as_u32() << SLOT_BITS) | (hash >> (u32::BITS - SLOT_BITS));
+        // SAFETY: The slot is this CPU's. `_bh` keeps softirqs out, a hard interrupt has returned
+        // above, and nothing below comes back here.
+        let slot = unsafe { &mut *self.per_cpu.get(place as usize)?.get() };
         if !slot.as_ref().is_some_and(|route| route.serves(flow)) {
             // SAFETY: By the invariant, and the check for IPv6 above.
             *slot = unsafe { Route::find(self.net, *flow) };

@@ -92,6 +92,7 @@ impl Socket {
             {
                 this.batches = Some(super::batch::Hook::new(net, port, ipv6)?);
                 bindings::roxe_udp_set_accept_l4(sock);
+                bindings::roxe_udp_set_gro_enabled(sock);
             }
             Ok(this)
         }

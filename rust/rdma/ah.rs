@@ -29,7 +29,7 @@ pub struct Address {
     pub hop_limit: u8,
     /// The traffic class.
     pub traffic_class: u8,
-    /// The service level, which is only reported back.
+    /// The service level.
     pub service_level: u8,
 }
 

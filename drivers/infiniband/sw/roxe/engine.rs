@@ -10,6 +10,8 @@
 //! checks, errors and counters cannot differ.
 
 mod backlog;
+mod congestion;
+mod early;
 mod modify;
 mod qp;
 mod receive;
@@ -41,7 +43,10 @@ use crate::{
         Domain,
         Mkey, //
     },
-    port::Port,
+    port::{
+        Port,
+        Side, //
+    },
     prelude::*, //
 };
 use roxe_kernel::{
@@ -128,9 +133,14 @@ impl Engine {
                 if core::mem::replace(&mut delivered, true) {
                     turn.end();
                 }
-                match arrivals.is_response() {
-                    true => qp.send.lock(bh).take_packets(turn, arrivals),
-                    false => qp.recv.lock(bh).take_packets(turn, arrivals),
+                turn.set_link(skb.ifindex());
+                match arrivals.side() {
+                    Side::Requester => qp.send.lock(bh).take_packets(turn, arrivals),
+                    Side::Responder => qp.recv.lock(bh).take_packets(turn, arrivals),
+                    Side::Both => {
+                        congestion::take_notices(turn, arrivals);
+                        false
+                    }
                 }
             });
             if more {

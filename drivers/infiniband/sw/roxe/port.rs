@@ -5,6 +5,7 @@
 mod batch;
 mod gids;
 mod multicast;
+mod outlet;
 mod receive;
 mod transmit;
 
@@ -13,14 +14,18 @@ pub(crate) use self::{
         between,
         Gids, //
     },
-    receive::Arrivals,
+    outlet::Outlet,
+    receive::{
+        Arrivals,
+        Side, //
+    },
     transmit::{
         count_unsent,
-        Backoff,
         Departure,
         Sender,
         Stall,
-        Transmitter, //
+        Transmitter,
+        Wire, //
     },
 };
 
@@ -41,7 +46,10 @@ use roxe_kernel::net::{
     Skb,
     Undelivered, //
 };
-use roxe_proto::route::Destination;
+use roxe_proto::{
+    route::Destination,
+    wire::UDP_PORT, //
+};
 
 #[pin_data]
 pub(crate) struct Port {
@@ -72,6 +80,10 @@ fn flow(path: &Path) -> Flow {
         destination: path.envelope.destination,
         ifindex: path.ifindex,
         traffic_class: path.envelope.traffic_class,
+        source_port: path.envelope.source_port,
+        flow_label: path.envelope.flow_label,
+        destination_port: UDP_PORT,
+        service_level: path.service_level,
         generation: path.generation,
     }
 }
@@ -158,6 +170,11 @@ impl Port {
 
     pub(crate) fn takes_batches(&self, path: &Path, bh: &Bh) -> bool {
         !path.envelope.is_multicast() && self.net.takes_batches(bh, &flow(path))
+    }
+
+    /// Creates the outlet of a QP. See [`Outlet::new`].
+    pub(crate) fn outlet(&self, wake: impl Fn() + Send + Sync + 'static) -> Result<Outlet> {
+        Outlet::new(self.net.has_qdisc(), wake)
     }
 
     /// Gives a frame to the IP stack.

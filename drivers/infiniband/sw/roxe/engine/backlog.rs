@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Packets that wait for an on-demand page, with all that arrived behind them.
+//! Copies of packets that wait, such as for an on-demand page with all that arrived behind them.
 
 use super::turn::{
     Stop,
@@ -43,6 +43,32 @@ impl Backlog {
             let pushed = self.push(turn, whole.slice(index, 1, mtu), payload, mtu.span(index));
             pushed.unwrap_or_else(|_| turn.stats.add(Counter::DropBacklog, 1));
         }
+    }
+
+    /// Keeps a copy of each packet of a run at the place of its PSN, or of none.
+    pub(super) fn insert(
+        &mut self,
+        turn: &Turn<'_>,
+        whole: &Packet,
+        payload: &Payload<'_>,
+        mtu: Mtu,
+    ) -> Option<()> {
+        let (len, psn) = (self.0.len(), whole.run.psn);
+        let place = self
+            .0
+            .partition_point(|other| !psn.is_behind(other.0.run.psn));
+        let mut push =
+            |index| self.push(turn, whole.slice(index, 1, mtu), payload, mtu.span(index));
+        if (0..whole.run.packets).try_for_each(&mut push).is_err() {
+            self.0.truncate(len);
+            return None;
+        }
+        // Two reversals of its parts and one of the whole turn a slice, and cannot panic.
+        let moved = self.0.get_mut(place..)?;
+        let (later, new) = moved.split_at_mut_checked(len.checked_sub(place)?)?;
+        [later, new].into_iter().for_each(<[_]>::reverse);
+        moved.reverse();
+        Some(())
     }
 
     #[cold]

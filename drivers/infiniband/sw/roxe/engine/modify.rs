@@ -2,12 +2,16 @@
 
 //! The states of a QP, and the changes that its consumer asks for.
 
-use super::Engine;
+use super::Qp;
 use crate::{
     limits::MAX_READS,
+    port::Outlet,
     prelude::*, //
 };
-use roxe_proto::responder::Reply;
+use roxe_proto::{
+    responder::Reply,
+    route::Destination, //
+};
 
 /// The state of a QP, with the values of `enum ib_qp_state`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,10 +54,13 @@ pub(super) struct Prepared {
     pub(super) path: Option<Path>,
     pub(super) mtu: Option<Mtu>,
     pub(super) replies: Option<KVec<Reply>>,
+    /// For a QP that is about to send packets.
+    pub(super) outlet: Option<Outlet>,
 }
 
 impl Prepared {
-    pub(super) fn new(engine: &Engine, change: &QpChange) -> Result<Self> {
+    pub(super) fn new(qp: &Arc<Qp>, change: &QpChange) -> Result<Self> {
+        let engine = &qp.engine;
         for (name, limit, value) in [
             ("max_qp_init_rd_atom", MAX_READS, change.max_rd_atomic),
             ("max_qp_rd_atom", MAX_READS, change.max_dest_rd_atomic),
@@ -70,8 +77,18 @@ impl Prepared {
         let mtu = |code| Mtu::from_code(code).ok_or(EINVAL);
         let replies =
             |count: u8| KVec::from_elem(Reply::default(), count.into(), GFP_KERNEL_ACCOUNT);
+        let mut path = change.address.map(path).transpose()?;
+        let leaves = |path: &mut Path| engine.port.destination(path) != Destination::Local;
+        let outlet = match qp.service {
+            Service::Ud => change.sq_psn.is_some(),
+            _ => path.as_mut().is_some_and(leaves),
+        };
+        let outlet = outlet
+            .then(|| qp.clone())
+            .map(|qp| engine.port.outlet(move || qp.schedule()));
         Ok(Self {
-            path: change.address.map(path).transpose()?,
+            outlet: outlet.transpose()?,
+            path,
             mtu: change.path_mtu.map(mtu).transpose()?,
             replies: change.max_dest_rd_atomic.map(replies).transpose()?,
         })

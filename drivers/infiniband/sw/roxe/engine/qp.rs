@@ -34,6 +34,7 @@ use crate::{
         Domain,
         Pager, //
     },
+    port::Wire,
     prelude::*,
     queue::{
         CompletionQueue,
@@ -253,7 +254,9 @@ impl Qp {
         if self.is_user() || change.state != Some(State::Err as u32) {
             self.with_turn(|turn| self.apart.hooks.modify(turn))?;
         }
-        let prepared = Prepared::new(&self.engine, change)?;
+        // What may sleep as it is dropped is declared before the locks are taken.
+        let (mut prepared, _outlets);
+        prepared = Prepared::new(self, change)?;
         let bh = Bh::disable();
         let (mut send, mut recv) = (self.send.lock(&bh), self.recv.lock(&bh));
         let from = self.state();
@@ -266,11 +269,11 @@ impl Qp {
         }
 
         if to == State::Reset {
-            self.reset(&mut send, &mut recv, &bh);
+            _outlets = self.reset(&mut send, &mut recv, &bh);
             return Ok(());
         }
         send.modify(self, change, &prepared, to);
-        recv.modify(self, change, prepared, &send);
+        recv.modify(self, change, &mut prepared, &send);
         self.set_state(to);
         drop((recv, send));
         drop(bh);
@@ -284,10 +287,11 @@ impl Qp {
     }
 
     /// Forgets all requests without completing them, and stops whatever would wake the QP.
-    fn reset(self: &Arc<Self>, send: &mut SendSide, recv: &mut RecvSide, bh: &Bh) {
+    ///
+    /// Returns what must be dropped once the locks are.
+    fn reset(self: &Arc<Self>, send: &mut SendSide, recv: &mut RecvSide, bh: &Bh) -> [Wire; 2] {
         self.set_state(State::Reset);
-        send.reset(self);
-        recv.reset(self);
+        let wires = [send.reset(self), recv.reset(self)];
         self.apart.hooks.reset(bh);
         // The FIFO weighs a QP when it is pushed. Its requests must stop counting now.
         if self.doorbell.is_queued() {
@@ -298,6 +302,7 @@ impl Qp {
         self.engine.watchdog.remove(self.number);
         self.queues.send_cq.purge(self.number);
         self.queues.recv_cq.purge(self.number);
+        wires
     }
 
     /// Stops the QP for good. Once this returns, it touches no memory and completes nothing.
@@ -305,8 +310,7 @@ impl Qp {
         let _memory = {
             let bh = Bh::disable();
             let (mut send, mut recv) = (self.send.lock(&bh), self.recv.lock(&bh));
-            self.reset(&mut send, &mut recv, &bh);
-            send.take_memory()
+            (self.reset(&mut send, &mut recv, &bh), send.take_memory())
         };
     }
 

@@ -8,6 +8,11 @@ mod paused;
 use self::host::Host;
 use super::{
     backlog::Backlog,
+    congestion,
+    early::{
+        Early,
+        Receiver, //
+    },
     modify::Prepared,
     send::SendSide,
     turn::{
@@ -28,10 +33,10 @@ use crate::{
     memory::Payload,
     port::{
         Arrivals,
-        Backoff,
         Departure,
         Sender,
-        Transmitter, //
+        Transmitter,
+        Wire, //
     },
     prelude::*,
     queue::Receive,
@@ -52,7 +57,8 @@ pub(super) struct RecvSide {
     mtu: Mtu,
     /// The way to the peer of a connected QP.
     path: Option<Path>,
-    backoff: Backoff,
+    wire: Wire,
+    early: Option<KBox<Early>>,
     /// Requests that wait for a page.
     backlog: Backlog,
     /// Whether a request has arrived.
@@ -87,7 +93,8 @@ impl RecvSide {
             receive: Receive::new(queues.rq.shape())?,
             mtu: Mtu::MAX,
             path: None,
-            backoff: Backoff::default(),
+            wire: Wire::default(),
+            early: None,
             backlog: Backlog::default(),
             established: false,
             flushed: false,
@@ -95,28 +102,36 @@ impl RecvSide {
     }
 
     /// Forgets all receives and attributes.
-    pub(super) fn reset(&mut self, qp: &Qp) {
+    pub(super) fn reset(&mut self, qp: &Qp) -> Wire {
         if qp.queues.rq.shared.is_none() {
             qp.queues.rq.discard();
         }
         self.responder = new_responder(qp.service);
-        (self.path, self.backoff, self.backlog) = Default::default();
+        (self.path, self.early, self.backlog) = Default::default();
         (self.established, self.flushed) = (false, false);
         if let Some(pauses) = &mut self.pauses {
             **pauses = Pauses::default();
         }
         qp.replies_due.store(0, Relaxed);
+        core::mem::take(&mut self.wire)
     }
 
     /// Follows a change that the send side has taken.
-    pub(super) fn modify(&mut self, qp: &Qp, change: &QpChange, new: Prepared, send: &SendSide) {
+    pub(super) fn modify(
+        &mut self,
+        qp: &Qp,
+        change: &QpChange,
+        new: &mut Prepared,
+        send: &SendSide,
+    ) {
         let (attributes, responder);
         ((attributes, self.mtu, self.path), responder) = (send.connection(), &mut self.responder);
         responder.configure(config(qp.service, self.mtu, attributes));
+        self.wire.outlet = self.wire.outlet.take().or_else(|| new.outlet.clone());
         if let Some(psn) = change.rq_psn {
             responder.start(Psn::new(psn));
         }
-        if let Some(replies) = new.replies {
+        if let Some(replies) = new.replies.take() {
             responder.resize_replies(replies);
         }
         if let Some(pauses) = &mut self.pauses {
@@ -192,19 +207,18 @@ impl RecvSide {
     /// for a worker.
     pub(super) fn take_packets(&mut self, turn: &Turn<'_>, arrivals: &mut Arrivals<'_>) -> bool {
         let (qp, mut admitted) = (turn.qp, false);
-        let idle = self.backlog.is_empty();
-        arrivals.take_alike(self.mtu, |packet, payload| {
+        let (idle, mtu) = (self.backlog.is_empty(), self.mtu);
+        arrivals.take_alike(mtu, |packet, payload| {
             // The port counts a packet for a group, once.
             if packet.destination == qp.number {
                 turn.stats.traffic(Direction::In, packet);
             }
             if turn.admits(packet, self.path.as_ref()) {
                 admitted = true;
-                let taken = match self.pauses.is_some() {
-                    true => self.execute_arrived(turn, packet, payload),
-                    false => self.execute(turn, packet, payload),
-                };
-                self.backlog.add(turn, packet, taken, payload, self.mtu);
+                if packet.envelope.is_marked() {
+                    congestion::notify(turn, &mut self.wire, packet, self.path.as_ref());
+                }
+                self.arrive(turn, packet, payload, mtu);
             }
         });
         if !admitted {
@@ -219,9 +233,17 @@ impl RecvSide {
         self.respond(turn) == Err(Stop::Worker) || needs_replay
     }
 
+    /// Slows READ data down, and returns whether there was any.
+    pub(super) fn congested(&mut self) -> bool {
+        self.responder.congested(Time(system::now()))
+    }
+
     /// Replays, responds or flushes. Returns whether it left work that could go on.
     pub(super) fn turn(&mut self, turn: &Turn<'_>) -> bool {
         turn.qp.apart.hooks.release(turn);
+        if turn.qp.state().takes_packets() {
+            self.look_again(turn);
+        }
         let result = match turn.qp.state() {
             State::Reset | State::Init => return false,
             State::Err => self.flush(turn),
@@ -237,7 +259,7 @@ impl RecvSide {
 
     fn flush(&mut self, turn: &Turn<'_>) -> Result<(), Stop> {
         let (qp, shared) = (turn.qp, turn.qp.queues.rq.shared.is_some());
-        self.backlog = Backlog::default();
+        (self.backlog, self.early) = Default::default();
         let mut host = Host::new(turn, &mut self.receive);
         self.responder.stop(&mut host);
         while !shared && host.take_receive().is_some() {
@@ -263,13 +285,13 @@ impl RecvSide {
     fn next_response<'t>(
         &mut self,
         turn: &'t Turn<'_>,
-        route: Route,
+        most: u32,
     ) -> Result<Option<(Response, Payload<'t>)>, Stop> {
         // A QP that was moved to ERR shows its memory no more, even before it has been flushed.
         if turn.qp.state() == State::Err {
             self.responder.stop(&mut Host::new(turn, &mut self.receive));
         }
-        while let Some(response) = self.responder.poll(turn.limit(route, self.mtu).packets) {
+        while let Some(response) = self.responder.poll(most) {
             // An ACK is not held up: it is short, and may be all that the peer waits for.
             if response.run.len > 0 && turn.is_over() {
                 return Err(Stop::Worker);
@@ -298,13 +320,15 @@ impl RecvSide {
         mut take: impl FnMut(&Packet, &Payload<'_>) -> u32,
     ) -> Result<(), Stop> {
         loop {
-            let (response, payload, path) =
-                match (self.next_response(turn, Route::Direct), &self.path) {
-                    (Ok(Some((response, payload))), Some(path)) => (response, payload, path),
-                    // Once its page is in, the QP has a turn of its own, and tells the peer.
-                    (Ok(_) | Err(Stop::Page), _) => return Ok(()),
-                    (Err(stop), _) => return Err(stop),
-                };
+            let (response, payload, path) = match (
+                self.next_response(turn, self.mtu.packets(turn.bytes_left())),
+                &self.path,
+            ) {
+                (Ok(Some((response, payload))), Some(path)) => (response, payload, path),
+                // Once its page is in, the QP has a turn of its own, and tells the peer.
+                (Ok(_) | Err(Stop::Page), _) => return Ok(()),
+                (Err(stop), _) => return Err(stop),
+            };
             let packet = turn.packet(path, response.run);
             let taken = take(&packet, &payload);
             turn.stats.direct(&to.stats, &packet, taken, self.mtu);
@@ -333,31 +357,39 @@ impl RecvSide {
         if let Some(peer) = peer.filter(|peer| peek(&peer.collects_from) == qp.number.get()) {
             qp.replies_due.store(0, Relaxed);
             // It is told once. Two QPs that cannot collect must not keep waking each other.
-            if !peek(&peer.responses_wait) && self.next_response(turn, Route::Direct)?.is_some() {
+            if !peek(&peer.responses_wait) && self.next_response(turn, 1)?.is_some() {
                 peer.responses_wait.store(true, Relaxed);
                 engine.fifo.push(peer);
             }
             return Ok(());
         }
 
-        let mut wire = Transmitter::new(turn, self.backoff);
-        let mut transmit = || {
-            while let Some((response, payload)) = self.next_response(turn, Route::Packets)? {
-                let departure = Departure {
-                    path: &path,
-                    packet: &turn.packet(&path, response.run),
-                    mtu: self.mtu,
-                    payload: &payload,
-                    followed: self.responder.pending_replies() > 1,
-                };
-                let (sent, result) = turn.transmit(&mut wire, &departure);
-                self.responder.sent(&response, sent);
-                result?;
-            }
-            Ok(())
+        let mut wire = Transmitter::new(turn, &mut self.wire);
+        let mut transmit = || loop {
+            let allowed = self.responder.allowance(|| Time(system::now()));
+            let allowed = allowed
+                .map_err(|until| turn.wake_at(until))
+                .map_err(|()| Stop::Netdev)?;
+            let most = turn
+                .limit(Route::Packets, self.mtu, &wire.wire)
+                .packets
+                .min(allowed);
+            let Some((response, payload)) = self.next_response(turn, most)? else {
+                return Ok(());
+            };
+            let departure = Departure {
+                path: &path,
+                packet: &turn.packet(&path, response.run),
+                mtu: self.mtu,
+                payload: &payload,
+                followed: self.responder.pending_replies() > 1,
+            };
+            let (sent, result) = turn.transmit(&mut wire, &departure);
+            self.responder.sent(&response, sent);
+            result?;
         };
         let result = transmit();
-        self.backoff = wire.finish();
+        self.wire = wire.finish();
         qp.replies_due
             .store(self.responder.pending_replies(), Relaxed);
         result
@@ -383,5 +415,25 @@ impl RecvSide {
             _ => {}
         }
         Some(self.responder.rnr_timer())
+    }
+}
+
+impl Receiver for RecvSide {
+    fn early(&mut self) -> &mut Option<KBox<Early>> {
+        &mut self.early
+    }
+
+    #[inline]
+    fn is_ahead(&self, run: &Run) -> bool {
+        self.backlog.is_empty() && self.responder.is_ahead(run)
+    }
+
+    #[inline]
+    fn take(&mut self, turn: &Turn<'_>, packet: &Packet, payload: &Payload<'_>) {
+        let taken = match self.pauses.is_some() {
+            true => self.execute_arrived(turn, packet, payload),
+            false => self.execute(turn, packet, payload),
+        };
+        self.backlog.add(turn, packet, taken, payload, self.mtu);
     }
 }

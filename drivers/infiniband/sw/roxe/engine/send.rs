@@ -18,6 +18,11 @@ use self::{
 };
 use super::{
     backlog::Backlog,
+    congestion,
+    early::{
+        Early,
+        Receiver, //
+    },
     modify::Prepared,
     receive::RecvSide,
     turn::{
@@ -32,13 +37,14 @@ use super::{
 };
 use crate::{
     faults::Verdict,
+    memory::Payload,
     port::{
         between,
         Arrivals,
-        Backoff,
         Departure,
         Sender,
-        Transmitter, //
+        Transmitter,
+        Wire, //
     },
     prelude::*,
     stats::Direction, //
@@ -67,7 +73,8 @@ pub(super) struct SendSide {
     /// The way to the peer of a connected QP.
     path: Option<Path>,
     route: Route,
-    backoff: Backoff,
+    wire: Wire,
+    early: Option<KBox<Early>>,
     stream: Stream,
     /// Responses that wait for a page.
     backlog: Backlog,
@@ -109,7 +116,8 @@ impl SendSide {
             mtu: Mtu::MAX,
             path: None,
             route: Route::default(),
-            backoff: Backoff::default(),
+            wire: Wire::default(),
+            early: None,
             stream: Stream::default(),
             backlog: Backlog::default(),
             draining: None,
@@ -118,12 +126,13 @@ impl SendSide {
     }
 
     /// Forgets all requests and attributes.
-    pub(super) fn reset(&mut self, qp: &Qp) {
+    pub(super) fn reset(&mut self, qp: &Qp) -> Wire {
         (*self.attributes, self.path, self.route, self.draining) = Default::default();
-        (self.backoff, self.stream, self.backlog) = Default::default();
+        (self.early, self.stream, self.backlog) = Default::default();
         (self.mtu, self.stop) = (Mtu::MAX, Stop::IDLE);
         self.discard_requests(qp);
         qp.stop_collecting();
+        core::mem::take(&mut self.wire)
     }
 
     fn discard_requests(&mut self, qp: &Qp) {
@@ -157,6 +166,7 @@ impl SendSide {
         if let Some(path) = prepared.path.filter(|_| qp.service != Service::Ud) {
             self.path = Some(between(path, qp.number, Qpn::new(self.attributes.dest_qp)));
         }
+        self.wire.outlet = self.wire.outlet.take().or_else(|| prepared.outlet.clone());
         self.requests.qkey = self.attributes.qkey;
         let requester = &mut self.requester;
         requester.configure(config(qp.service, self.mtu, &self.attributes));
@@ -258,9 +268,10 @@ impl SendSide {
             checked.expire(turn);
         }
         if matches!(qp.state(), State::Rts | State::Sqd) {
-            let mut wire = Transmitter::new(turn, self.backoff);
+            self.look_again(turn);
+            let mut wire = Transmitter::new(turn, &mut self.wire);
             Err(stop) = self.send(turn, peer, &mut wire);
-            self.backoff = wire.finish();
+            self.wire = wire.finish();
             // The fault gets the QP its next turn. Until then, a deadline could only spin.
             if stop != Stop::Page {
                 let deadline = self.requester.deadline(&mut self.requests.host(turn));
@@ -287,6 +298,7 @@ impl SendSide {
 
     fn flush(&mut self, turn: &Turn<'_>) -> Stop {
         (self.backlog, self.draining, self.requests.injection) = Default::default();
+        self.early = None;
         turn.qp.stop_collecting();
         while self.requester.flush(&mut self.requests.host(turn)) {
             turn.spend(1, 0);
@@ -321,7 +333,7 @@ impl SendSide {
         }
 
         loop {
-            let limit = turn.limit(self.route, self.mtu);
+            let limit = turn.limit(self.route, self.mtu, &wire.wire);
             match self.requester.poll(&mut self.requests.host(turn), limit) {
                 Step::Wait(Wait::Idle) if self.requests.injection.is_some() => {
                     self.inject(turn, peer)?
@@ -397,6 +409,7 @@ impl SendSide {
             }
         }
         if choice == Choice::Direct {
+            responder.inspect(|peer| peer.set_link(Some(path.ifindex)));
             return self.hand_over(turn, outgoing, packet, responder);
         }
         let departure = Departure {
@@ -408,6 +421,9 @@ impl SendSide {
         };
         let (sent, result) = turn.transmit(wire, &departure);
         self.sent(turn, outgoing, sent);
+        if result == Err(Stop::Netdev) {
+            self.requester.blocked();
+        }
         result
     }
 
@@ -511,22 +527,30 @@ impl SendSide {
         Ok(())
     }
 
+    /// Slows down, and returns whether there was something to slow.
+    pub(super) fn congested(&mut self, turn: &Turn<'_>) -> bool {
+        self.requester.congested(&mut self.requests.host(turn))
+    }
+
     /// Takes responses from the wire. Returns whether that leaves work for a worker.
     pub(super) fn take_packets(&mut self, turn: &Turn<'_>, arrivals: &mut Arrivals<'_>) -> bool {
         let mut admitted = false;
-        arrivals.take_alike(self.mtu, |packet, payload| {
+        let mtu = self.mtu;
+        arrivals.take_alike(mtu, |packet, payload| {
             turn.stats.traffic(Direction::In, packet);
             if !turn.admits(packet, self.path.as_ref()) {
                 return;
             }
             admitted = true;
             turn.stats.add(Counter::Responses, packet.run.packets);
-            let host = &mut self.requests.host_for(turn, payload);
-            let taken = match self.backlog.is_empty() {
-                true => self.requester.receive(host, &packet.run),
-                false => 0,
-            };
-            self.backlog.add(turn, packet, taken, payload, self.mtu);
+            if packet.envelope.is_marked() {
+                congestion::notify(turn, &mut self.wire, packet, self.path.as_ref());
+                // A READ's responses are under its own window, whether or not the peer obeys.
+                if packet.run.len > 0 {
+                    self.congested(turn);
+                }
+            }
+            self.arrive(turn, packet, payload, mtu);
         });
         // Sending from here would let one stream keep the softirq busy, past the FIFO's order.
         turn.end();
@@ -557,5 +581,26 @@ impl SendSide {
         }
         self.requests.injection = None;
         Ok(())
+    }
+}
+
+impl Receiver for SendSide {
+    fn early(&mut self) -> &mut Option<KBox<Early>> {
+        &mut self.early
+    }
+
+    #[inline]
+    fn is_ahead(&self, run: &Run) -> bool {
+        self.backlog.is_empty() && self.requester.is_ahead(run)
+    }
+
+    #[inline]
+    fn take(&mut self, turn: &Turn<'_>, packet: &Packet, payload: &Payload<'_>) {
+        let host = &mut self.requests.host_for(turn, payload);
+        let taken = match self.backlog.is_empty() {
+            true => self.requester.receive(host, &packet.run),
+            false => 0,
+        };
+        self.backlog.add(turn, packet, taken, payload, self.mtu);
     }
 }

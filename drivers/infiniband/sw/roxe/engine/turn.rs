@@ -22,7 +22,8 @@ use crate::{
         Port,
         Sender,
         Stall,
-        Transmitter, //
+        Transmitter,
+        Wire, //
     },
     prelude::*,
     queue::{
@@ -131,6 +132,8 @@ pub(super) struct Turn<'a> {
     /// Each QP faults its own pages in, so that none waits for another's.
     misses: Misses<'a>,
     due: Cell<u32>,
+    /// The netdev that the run at hand has come in on, or 0.
+    link: Cell<u32>,
 }
 
 impl<'a> Turn<'a> {
@@ -161,6 +164,7 @@ impl<'a> Turn<'a> {
             shared,
             misses: Misses::new(&qp.apart.pager),
             due: Cell::new(0),
+            link: Cell::new(0),
         }
     }
 
@@ -172,6 +176,14 @@ impl<'a> Turn<'a> {
         let left = self.shared;
         left.steps.set(left.steps.get().saturating_sub(steps));
         left.bytes.set(left.bytes.get().saturating_sub(bytes));
+    }
+
+    pub(super) fn link(&self) -> Option<u32> {
+        Some(self.link.get()).filter(|ifindex| *ifindex != 0)
+    }
+
+    pub(super) fn set_link(&self, ifindex: Option<u32>) {
+        self.link.set(ifindex.unwrap_or(0));
     }
 
     pub(super) fn bytes_left(&self) -> u32 {
@@ -188,8 +200,15 @@ impl<'a> Turn<'a> {
     }
 
     /// Returns the limit for the next run.
-    pub(super) fn limit(&self, route: Route, mtu: Mtu) -> Limit {
-        route.limit(mtu, self.shared.bytes.get(), self.shared.steps.get())
+    #[inline]
+    pub(super) fn limit(&self, route: Route, mtu: Mtu, wire: &Wire) -> Limit {
+        let steps = self.shared.steps.get();
+        let steps = if route == Route::Packets {
+            steps.min(wire.packets(mtu))
+        } else {
+            steps
+        };
+        route.limit(mtu, self.shared.bytes.get(), steps)
     }
 
     /// Returns the QP's access to the keys of `domain`.

@@ -283,6 +283,13 @@ impl Hooks {
                 }
                 emit(frame)
             }
+            Some(Action::Mark) => {
+                // The ECN field is outside the ICRC, and the stack sums an IPv4 header anew.
+                if let [version, class, ..] = frame.head() {
+                    *class |= if *version == 0x45 { 0x03 } else { 0x30 };
+                }
+                emit(frame)
+            }
             _ => emit(frame),
         };
         if let Some(packet) = overtaken {

@@ -71,6 +71,11 @@ impl Gids {
             .copied()
     }
 
+    /// Looks for an address on one netdev first. A VLAN and its parent often share a link-local one.
+    pub(crate) fn find_near(&self, gid: Gid, ifindex: Option<u32>) -> Option<Own> {
+        self.find(gid, ifindex).or_else(|| self.find(gid, None))
+    }
+
     /// Returns whether a path leads to this device now, and notes that in it.
     #[inline]
     pub(crate) fn is_local(&self, path: &mut Path) -> bool {
@@ -87,6 +92,19 @@ impl Gids {
         let link = destination.is_unicast_link_local().then_some(path.ifindex);
         path.generation = peek(&self.generation);
         path.local = self.find(destination, link).is_some();
+    }
+
+    /// Returns the way back for a packet that has come in on a netdev, unless that was to a group.
+    pub(crate) fn reverse(&self, envelope: &Envelope, ifindex: Option<u32>) -> Option<Path> {
+        let address = Address {
+            destination: envelope.source,
+            flow_label: envelope.flow_label,
+            source_index: self.find_near(envelope.destination, ifindex)?.index as u8,
+            hop_limit: u8::MAX,
+            traffic_class: envelope.traffic_class,
+            service_level: 0,
+        };
+        self.path(&address).ok()
     }
 
     /// Resolves an address vector. [`between`] then adds the QPs.
@@ -108,6 +126,7 @@ impl Gids {
             },
             qp: Qpn::default(),
             ifindex: source.ifindex,
+            service_level: address.service_level & 7,
             local: false,
             generation: 0,
         };

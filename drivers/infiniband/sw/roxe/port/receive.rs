@@ -110,6 +110,25 @@ impl Single<'_> {
     }
 }
 
+/// Whom a packet is for within its QP.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Side {
+    Requester,
+    Responder,
+    Both,
+}
+
+impl Side {
+    #[inline]
+    fn of(packet: &Packet) -> Self {
+        match packet.run.body {
+            Body::Congestion => Self::Both,
+            body if body.is_response() => Self::Requester,
+            _ => Self::Responder,
+        }
+    }
+}
+
 /// The good packets of an skb. The others are counted on the way.
 pub(crate) struct Arrivals<'a> {
     skb: &'a Skb,
@@ -119,6 +138,9 @@ pub(crate) struct Arrivals<'a> {
     current: Option<Arrival>,
     /// The number of the next packet of a batch, or `None` if there is no other.
     next: Option<u16>,
+    /// Whether all packets of the batch have had one IPv4 ID. GRO joins those too, and leaves no
+    /// sign of it but their ICRCs.
+    fixed_id: bool,
 }
 
 impl Arrivals<'_> {
@@ -126,12 +148,23 @@ impl Arrivals<'_> {
     fn advance(&mut self) {
         self.current = None;
         while let Some(index) = self.next.take() {
-            let parsed = self.parse(index).unwrap_or(Err(Counter::DropMalformed));
+            let mut parsed = self.parse(index).unwrap_or(Err(Counter::DropMalformed));
+            if index > 0 && matches!(parsed, Err(Counter::DropIcrc)) {
+                parsed = self.parse_with_other_id(index).ok_or(Counter::DropIcrc);
+            }
             match parsed {
                 Ok(packet) => return self.current = Some(packet),
                 Err(reason) => self.port.add(reason, 1),
             }
         }
+    }
+
+    #[cold]
+    fn parse_with_other_id(&mut self, index: u16) -> Option<Arrival> {
+        self.fixed_id = !self.fixed_id;
+        let parsed = self.parse(index).and_then(Result::ok);
+        self.fixed_id ^= parsed.is_none();
+        parsed
     }
 
     #[inline]
@@ -156,7 +189,11 @@ impl Arrivals<'_> {
             let head = buffer.get_mut(..MAX_HEADERS.min(single.len as usize))?;
             let own = single.shift.checked_add(shared as u32)?;
             self.skb.read(own, head.get_mut(shared..)?)?;
-            batch::single_out(head, index, single.len.try_into().ok()?)?;
+            batch::single_out(
+                head,
+                if self.fixed_id { 0 } else { index },
+                single.len.try_into().ok()?,
+            )?;
             single.head = head;
         }
         Some(single.parse())
@@ -190,8 +227,7 @@ impl Arrivals<'_> {
     pub(crate) fn take_alike(&mut self, mtu: Mtu, mut each: impl FnMut(&Packet, &Payload<'_>)) {
         let place = |arrival: &Arrival| {
             let packet = &arrival.packet;
-            let direction = packet.run.body.is_response();
-            (packet.destination, packet.service, direction)
+            (packet.destination, packet.service, Side::of(packet))
         };
         let first = self.current.as_ref().map(place);
         while self.current.as_ref().map(place) == first {
@@ -208,9 +244,9 @@ impl Arrivals<'_> {
         }
     }
 
-    /// Returns whether the packet at hand is for a requester.
-    pub(crate) fn is_response(&self) -> bool {
-        (self.current.as_ref()).is_some_and(|first| first.packet.run.body.is_response())
+    /// Returns whom the packet at hand is for.
+    pub(crate) fn side(&self) -> Side {
+        (self.current.as_ref()).map_or(Side::Responder, |first| Side::of(&first.packet))
     }
 }
 
@@ -228,6 +264,7 @@ pub(super) fn receive(
         port: stats,
         current: None,
         next: Some(0),
+        fixed_id: false,
     };
     arrivals.advance();
     while let Some(Arrival { packet, .. }) = &arrivals.current {

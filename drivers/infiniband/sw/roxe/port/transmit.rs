@@ -8,6 +8,7 @@ use super::{
         Purpose,
         Unwritten, //
     },
+    Outlet,
     Port, //
 };
 use crate::{
@@ -22,6 +23,7 @@ use roxe_kernel::net::{
     Frame,
     Undelivered, //
 };
+use roxe_proto::congestion::Notifier;
 
 /// The QP that a [`Transmitter`] works for, during one turn.
 pub(crate) trait Sender {
@@ -43,7 +45,8 @@ pub(crate) trait Sender {
 
 /// What keeps packets from leaving.
 pub(crate) enum Stall {
-    /// The netdev's queue is full, or memory is short. The QP gets a turn after a pause.
+    /// The QP has enough in the host's queues, one is full, or memory is short. It gets a turn
+    /// when that may be over.
     Netdev,
     /// The payload has gone since it was checked.
     Payload,
@@ -53,7 +56,7 @@ pub(crate) enum Stall {
 ///
 /// The waits double. After the last, packets count as lost until one gets through again.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Backoff {
+struct Backoff {
     /// The end of the wait, or 0.
     until: Time,
     tries: u32,
@@ -74,6 +77,28 @@ impl Backoff {
     }
 }
 
+/// What one side of a QP keeps between its transmitters.
+#[derive(Default)]
+pub(crate) struct Wire {
+    /// A QP has none until its packets are meant to leave the device.
+    pub(crate) outlet: Option<Outlet>,
+    pub(crate) notifier: Notifier,
+    backoff: Backoff,
+}
+
+impl Wire {
+    /// Returns how many packets to send at once.
+    #[inline]
+    pub(crate) fn packets(&self, mtu: Mtu) -> u32 {
+        self.outlet
+            .as_ref()
+            .map_or(u32::MAX, |outlet| outlet.packets(mtu))
+    }
+}
+
+/// How long datagrams to a neighbour that does not answer may hold up those to others.
+const DATAGRAM_PATIENCE_NS: u64 = 100_000_000;
+
 /// A run on its way to the wire.
 pub(crate) struct Departure<'a> {
     pub(crate) path: &'a Path,
@@ -87,40 +112,72 @@ pub(crate) struct Departure<'a> {
 /// Sends the runs of one side of a QP, while that holds its lock.
 pub(crate) struct Transmitter<'a, S> {
     qp: &'a S,
-    backoff: Backoff,
+    pub(crate) wire: Wire,
     batch: Option<Batch>,
 }
 
 impl<'a, S: Sender> Transmitter<'a, S> {
-    pub(crate) fn new(qp: &'a S, backoff: Backoff) -> Self {
-        let batch = None;
-        Self { qp, backoff, batch }
+    /// Takes `wire` until [`Self::finish`].
+    #[inline]
+    pub(crate) fn new(qp: &'a S, wire: &mut Wire) -> Self {
+        let (wire, batch) = (core::mem::take(wire), None);
+        Self { qp, wire, batch }
     }
 
     /// Sends a run as packets. Returns how many are gone, sent or lost, and what stopped the rest.
     ///
     /// The last of a run that is followed may wait for [`Self::finish`].
     pub(crate) fn send(&mut self, run: &Departure<'_>) -> (u32, Result<(), Stall>) {
-        let until = self.backoff.until;
+        let mut gone = 0;
+        let result = self
+            .make_room(run.packet)
+            .and_then(|()| self.write_run(run, &mut gone));
+        (gone, result)
+    }
+
+    #[inline]
+    fn make_room(&mut self, packet: &Packet) -> Result<(), Stall> {
+        let until = self.wire.backoff.until;
         if until != Time(0) && Time(system::now()) < until {
             self.qp.wake_at(until);
-            return (0, Err(Stall::Netdev));
+            return Err(Stall::Netdev);
         }
-        self.backoff.until = Time(0);
+        self.wire.backoff.until = Time(0);
 
-        let mut gone = 0;
-        let result = self.write_run(run, &mut gone);
-        (gone, result)
+        let open = self
+            .batch
+            .as_ref()
+            .map_or(0, |open| open.layout.size().into());
+        let Some(outlet) = &self.wire.outlet else {
+            return Ok(());
+        };
+        if open > 0 && packet.run.len.saturating_add(open) > outlet.batch() {
+            self.dispatch(0)?;
+        }
+        let outlet = self.wire.outlet.as_ref();
+        let Some((outlet, since)) =
+            outlet.and_then(|outlet| Some((outlet, outlet.is_full(packet.run.len > 0)?)))
+        else {
+            return Ok(());
+        };
+        if packet.service == Service::Ud {
+            let now = Time(system::now());
+            if now.since(since) >= DATAGRAM_PATIENCE_NS && outlet.widen() {
+                return Ok(());
+            }
+            self.qp.wake_at(now.after(DATAGRAM_PATIENCE_NS));
+        }
+        Err(Stall::Netdev)
     }
 
     /// Sends what waits for more, and returns the state to start the next transmitter with.
     #[inline]
-    pub(crate) fn finish(&mut self) -> Backoff {
+    pub(crate) fn finish(&mut self) -> Wire {
         if self.batch.is_some() {
             // A stall gets the QP a turn, which is all that the runs still to come need.
             let _ = self.dispatch(0);
         }
-        self.backoff
+        core::mem::take(&mut self.wire)
     }
 
     fn write_run(&mut self, run: &Departure<'_>, gone: &mut u32) -> Result<(), Stall> {
@@ -211,15 +268,22 @@ impl<'a, S: Sender> Transmitter<'a, S> {
         };
         let (qp, path, purpose, layout) = (self.qp, batch.path, batch.purpose, batch.layout);
         let frame = batch.finish().ok_or(Undelivered::Refused);
-        let result = frame.and_then(|frame| match purpose {
+        let result = frame.and_then(|mut frame| match purpose {
+            // A rule that holds packets back stands for the network, and not for a queue of ours.
             Purpose::Hooked(op) => qp.hook(&path, op, frame),
-            _ => qp.port().emit(&path, frame, qp.bh()),
+            _ => {
+                self.wire
+                    .outlet
+                    .as_ref()
+                    .inspect(|outlet| frame.charge(&outlet.0));
+                qp.port().emit(&path, frame, qp.bh())
+            }
         });
         let packets = layout.packets().into();
         if let Err(reason) = result {
             return self.not_sent(reason, packets, own);
         }
-        self.backoff.tries = 0;
+        self.wire.backoff.tries = 0;
         qp.stats()
             .volume(Direction::Out, packets, layout.wire_len());
         Ok(())
@@ -229,7 +293,7 @@ impl<'a, S: Sender> Transmitter<'a, S> {
     #[cold]
     fn not_sent(&mut self, reason: Undelivered, packets: u32, own: u32) -> Result<(), Stall> {
         let stats = self.qp.stats();
-        if reason != Undelivered::Full || !self.backoff.start(Time(system::now())) {
+        if reason != Undelivered::Full || !self.wire.backoff.start(Time(system::now())) {
             count_unsent(stats, reason, packets);
             return Ok(());
         }
@@ -237,7 +301,8 @@ impl<'a, S: Sender> Transmitter<'a, S> {
             count_unsent(stats, reason, packets.saturating_sub(own));
         }
         stats.add(Counter::TxStalls, 1);
-        self.qp.wake_at(self.backoff.until);
+        self.wire.outlet.as_ref().inspect(|outlet| outlet.shrink());
+        self.qp.wake_at(self.wire.backoff.until);
         Err(Stall::Netdev)
     }
 }

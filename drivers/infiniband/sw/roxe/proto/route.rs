@@ -24,6 +24,8 @@ pub struct Path {
     pub qp: Qpn,
     /// The netdev that has the source address.
     pub ifindex: u32,
+    /// The service level.
+    pub service_level: u8,
     /// Whether the destination was the device itself at `generation`.
     pub local: bool,
     /// How often the device's addresses had changed by then.
@@ -34,7 +36,9 @@ impl Path {
     /// Returns whether packets along both paths can share their IP and UDP headers.
     #[inline]
     pub fn is_beside(&self, other: &Self) -> bool {
-        self.envelope == other.envelope && self.ifindex == other.ifindex
+        self.envelope == other.envelope
+            && self.ifindex == other.ifindex
+            && self.service_level == other.service_level
     }
 
     /// Returns whether a packet in `envelope` comes back along this path.

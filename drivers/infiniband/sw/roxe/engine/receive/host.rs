@@ -107,7 +107,11 @@ impl<'a> Host<'a> {
         // Connection management finds the GID to answer from by its VLAN.
         let qp = self.turn.qp;
         if !qp.is_user() {
-            let own = qp.engine.port.gids.find(packet.envelope.destination, None);
+            let own = qp
+                .engine
+                .port
+                .gids
+                .find_near(packet.envelope.destination, self.turn.link());
             completion.vlan = own.and_then(|own| own.vlan);
         }
     }

@@ -1,0 +1,68 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Answers packets that a queue has marked with a CNP, and hands a CNP to both sides of its QP.
+
+use super::turn::Turn;
+use crate::{
+    memory::Payload,
+    port::{
+        between,
+        Arrivals,
+        Departure,
+        Sender,
+        Transmitter,
+        Wire, //
+    },
+    prelude::*,
+    stats::Direction, //
+};
+
+/// DSCP 48, as a ConnectX sends it, and not ECN-capable.
+const CNP_CLASS: u8 = 48 << 2;
+
+/// Notes a marked run, and tells its sender unless it has just been told. `path` leads to a
+/// connected QP's peer.
+#[cold]
+pub(super) fn notify(turn: &Turn<'_>, wire: &mut Wire, packet: &Packet, path: Option<&Path>) {
+    turn.stats.add(Counter::EcnMarked, packet.run.packets);
+    let path = match packet.run.body {
+        // Slowing its requests down would not make a peer's ACKs fewer.
+        Body::Ack(..) => None,
+        Body::Datagram { source, .. } => (turn.port().gids)
+            .reverse(&packet.envelope, turn.link())
+            .map(|path| between(path, turn.qp.number, source)),
+        _ => path.copied(),
+    };
+    let Some(mut path) = path.filter(|_| wire.notifier.notifies(Time(system::now()))) else {
+        return;
+    };
+    path.envelope.traffic_class = CNP_CLASS;
+    let cnp = Departure {
+        path: &path,
+        packet: &turn.packet(&path, Run::only(Psn::new(0), Body::Congestion)),
+        mtu: Mtu::MAX,
+        payload: &Payload::NONE,
+        followed: false,
+    };
+    // It is of use only now, so it waits behind nothing of the QP's.
+    let (sent, _) = Transmitter::new(turn, &mut Wire::default()).send(&cnp);
+    turn.stats.add(Counter::CnpSent, sent);
+}
+
+/// Takes CNPs from the wire.
+#[cold]
+pub(super) fn take_notices(turn: &Turn<'_>, arrivals: &mut Arrivals<'_>) {
+    let mut send = turn.qp.send.lock(turn.bh);
+    let mut recv = turn.qp.recv.lock(turn.bh);
+    arrivals.take_alike(Mtu::MAX, |packet, _| {
+        turn.stats.traffic(Direction::In, packet);
+        let (service, path) = (turn.qp.service, send.connection().2);
+        if turn.admits(&Packet { service, ..*packet }, path.as_ref()) {
+            let counter = match send.congested(turn) | recv.congested() {
+                true => Counter::CnpHandled,
+                false => Counter::CnpIgnored,
+            };
+            turn.stats.add(counter, 1);
+        }
+    });
+}
