@@ -117,7 +117,7 @@ def test_partition_key(victim):
 def test_congestion_notice(victim):
     notice = victim.peer.layers(Packet(CNP, 0, bytes(16)))
     notice[BTH].becn = 1
-    victim.drops("rx_drop_cnp", seal(notice))
+    victim.drops("rp_cnp_ignored", seal(notice))
 
 
 def test_unknown_qp(victim):

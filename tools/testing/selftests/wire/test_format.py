@@ -182,7 +182,7 @@ def test_what_other_senders_and_routers_vary_is_accepted(peer, memory, ip):
         (BTH, {"pkey": 0x7FFF}),
         (UDP, {"sport": 53}),
         (UDP, {"sport": 0}),
-        (IP, {"tos": 0xFF, "ttl": 1}) if ip == 4 else (IPv6, {"tc": 0xFF, "hlim": 1}),
+        (IP, {"tos": 0xFE, "ttl": 1}) if ip == 4 else (IPv6, {"tc": 0xFE, "hlim": 1}),
         (IP, {"flags": 0, "id": 0}) if ip == 4 else (IPv6, {"fl": 0xFFFFF}),
         (UDP, {"chksum": None}),
     ]

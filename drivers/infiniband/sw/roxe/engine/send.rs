@@ -232,23 +232,29 @@ impl SendSide {
         }
     }
 
-    /// Sends, resends or flushes, unless a doorbell leaves that to a worker.
+    /// Sends, resends or flushes, unless a doorbell lets requests gather.
     #[inline]
     pub(super) fn turn<'a>(
         &mut self,
         turn: &Turn<'a>,
-        origin: Origin,
+        mut origin: Origin,
         peer: &mut Peer<'a>,
     ) -> Stop {
         if self.route == Route::Packets && origin == Origin::Doorbell && self.is_stream(turn) {
-            return Stop::Worker;
+            match turn.qp.queues.sq.posted_since(self.requester.unsent()) {
+                stream::BATCH.. => origin = Origin::Worker,
+                _ => {
+                    turn.wake_at(self.stream.deadline());
+                    return Stop::IDLE;
+                }
+            }
         }
         let stop = self.work(turn, peer);
         self.stream.note_turn(origin, turn.steps_taken());
         stop
     }
 
-    /// Returns whether the program posts on without waiting, and a worker could batch that.
+    /// Returns whether the program posts on without waiting, and that could be batched.
     fn is_stream(&mut self, turn: &Turn<'_>) -> bool {
         let qp = turn.qp;
         let reaped = || {
