@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Packets that wait for an on-demand page, with all that arrived behind them.
+//! Copies of packets that wait, such as for an on-demand page with all that arrived behind them.
 
 use super::turn::{
     Stop,
@@ -45,6 +45,32 @@ impl Backlog {
         }
     }
 
+    /// Keeps a copy of each packet of a run at the place of its PSN, or of none.
+    pub(super) fn insert(
+        &mut self,
+        turn: &Turn<'_>,
+        whole: &Packet,
+        payload: &Payload<'_>,
+        mtu: Mtu,
+    ) -> Option<()> {
+        let (len, psn) = (self.0.len(), whole.run.psn);
+        let place = self
+            .0
+            .partition_point(|other| !psn.is_behind(other.0.run.psn));
+        let mut push =
+            |index| self.push(turn, whole.slice(index, 1, mtu), payload, mtu.span(index));
+        if (0..whole.run.packets).try_for_each(&mut push).is_err() {
+            self.0.truncate(len);
+            return None;
+        }
+        // Two reversals of its parts and one of the whole turn a slice, and cannot panic.
+        let moved = self.0.get_mut(place..)?;
+        let (later, new) = moved.split_at_mut_checked(len.checked_sub(place)?)?;
+        [later, new].into_iter().for_each(<[_]>::reverse);
+        moved.reverse();
+        Some(())
+    }
+
     #[cold]
     fn push(
         &mut self,
@@ -57,10 +83,11 @@ impl Backlog {
             return Err(ENOBUFS);
         }
         // A direct run's first packet is free, or QPs that stall for long could make all other
-        // faults within the device cost a timeout.
+        // faults within the device cost a timeout. So is the one that a checked QP pauses in.
         let from_wire = matches!(payload, Payload::Packet(..) | Payload::Middles(..));
+        let free = !from_wire || turn.qp.checks.is_some();
         let limits = &turn.qp.engine.limits;
-        let charge = limits.charge(Resource::Backlog, from_wire || !self.is_empty())?;
+        let charge = limits.charge(Resource::Backlog, !(free && self.is_empty()))?;
         let flags = GFP_NOWAIT | __GFP_NOWARN;
         let mut bytes = KVec::zeroed(packet.run.len as usize, flags)?;
         payload.copy(from, &mut bytes).map_err(|_| EFAULT)?;
