@@ -597,7 +597,8 @@ impl Receiver for SendSide {
 
     #[inline]
     fn is_ahead(&self, run: &Run) -> bool {
-        self.backlog.is_empty() && self.requester.is_ahead(run)
+        let request = |index| self.requests.fetched.get(index).map(|wqe| wqe.request);
+        self.backlog.is_empty() && self.requester.is_ahead(run, request)
     }
 
     #[inline]

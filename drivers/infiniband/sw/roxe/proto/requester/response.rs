@@ -69,20 +69,33 @@ impl Requester {
         run.packets
     }
 
-    /// Returns whether a run of responses may be taken for an implied NAK.
+    /// Returns whether a run of responses would be taken for an implied NAK.
     ///
-    /// It errs only for a response to a SEND or WRITE that has a READ or an atomic behind it.
-    pub fn is_ahead(&self, run: &Run) -> bool {
+    /// `request` is as [`Host::request`], and is asked only for requests that have been sent.
+    #[inline]
+    pub fn is_ahead(&self, run: &Run, request: impl Fn(u32) -> Option<Request>) -> bool {
         let before = run.psn.since(self.acked.psn);
+        if self.replies == 0 || self.recovering || before >= self.frontier.psn.since(self.acked.psn)
+        {
+            return false;
+        }
         let covered = match run.body {
             Body::Ack(Syndrome::Ack, _) => before.saturating_add(1),
-            Body::Ack(Syndrome::Reserved(_), _) | Body::Congestion => return false,
+            Body::Ack(Syndrome::Reserved(_), _) | Body::Congestion => 0,
             _ => before,
         };
-        self.replies > 0
-            && !self.recovering
-            && before < self.frontier.psn.since(self.acked.psn)
-            && covered > 0
+        let mut at = self.acked;
+        while at.psn.since(self.acked.psn) < covered && at.is_before(&self.frontier) {
+            let Some(passed) = request(at.index) else {
+                break;
+            };
+            if passed.needs_reply() {
+                return true;
+            }
+            let psns = passed.psns(self.config.mtu);
+            at.advance(psns.saturating_sub(at.packet), psns);
+        }
+        false
     }
 
     #[inline(always)]
