@@ -29,6 +29,8 @@ pub(crate) use self::{
 };
 
 use self::{
+    backlog::Backlog,
+    early::Early,
     turn::Turn,
     watchdog::Watchdog, //
 };
@@ -45,7 +47,8 @@ use crate::{
     },
     port::{
         Port,
-        Side, //
+        Side,
+        Wire, //
     },
     prelude::*, //
 };
@@ -56,6 +59,15 @@ use roxe_kernel::{
 
 /// The first number for QPs other than the GSI one. InfiniBand reserves the lowest.
 const FIRST_QPN: u32 = 16;
+
+/// What one side of a QP needs only for packets. It lies apart, so that a QP fits into 1 KiB.
+#[derive(Default)]
+struct Packets {
+    wire: Wire,
+    early: Option<KBox<Early>>,
+    /// Those that wait for a page.
+    backlog: Backlog,
+}
 
 /// What the QPs of one device share.
 ///

@@ -7,7 +7,6 @@ mod paused;
 
 use self::host::Host;
 use super::{
-    backlog::Backlog,
     congestion,
     early::{
         Early,
@@ -20,6 +19,7 @@ use super::{
         Stop,
         Turn, //
     },
+    Packets,
     Qp,
     Queues,
     State, //
@@ -57,10 +57,7 @@ pub(super) struct RecvSide {
     mtu: Mtu,
     /// The way to the peer of a connected QP.
     path: Option<Path>,
-    wire: Wire,
-    early: Option<KBox<Early>>,
-    /// Requests that wait for a page.
-    backlog: Backlog,
+    packets: KBox<Packets>,
     /// Whether a request has arrived.
     established: bool,
     /// Whether the flush on entering ERR has finished.
@@ -93,9 +90,7 @@ impl RecvSide {
             receive: Receive::new(queues.rq.shape())?,
             mtu: Mtu::MAX,
             path: None,
-            wire: Wire::default(),
-            early: None,
-            backlog: Backlog::default(),
+            packets: KBox::new(Packets::default(), GFP_KERNEL_ACCOUNT)?,
             established: false,
             flushed: false,
         })
@@ -107,13 +102,13 @@ impl RecvSide {
             qp.queues.rq.discard();
         }
         self.responder = new_responder(qp.service);
-        (self.path, self.early, self.backlog) = Default::default();
+        self.path = None;
         (self.established, self.flushed) = (false, false);
         if let Some(pauses) = &mut self.pauses {
             **pauses = Pauses::default();
         }
         qp.replies_due.store(0, Relaxed);
-        core::mem::take(&mut self.wire)
+        core::mem::take(&mut *self.packets).wire
     }
 
     /// Follows a change that the send side has taken.
@@ -127,7 +122,12 @@ impl RecvSide {
         let (attributes, responder);
         ((attributes, self.mtu, self.path), responder) = (send.connection(), &mut self.responder);
         responder.configure(config(qp.service, self.mtu, attributes));
-        self.wire.outlet = self.wire.outlet.take().or_else(|| new.outlet.clone());
+        self.packets.wire.outlet = self
+            .packets
+            .wire
+            .outlet
+            .take()
+            .or_else(|| new.outlet.clone());
         if let Some(psn) = change.rq_psn {
             responder.start(Psn::new(psn));
         }
@@ -153,7 +153,7 @@ impl RecvSide {
 
     /// Hands an admitted run of requests to the responder. Returns how many are dealt with.
     fn execute(&mut self, turn: &Turn<'_>, packet: &Packet, payload: &Payload<'_>) -> u32 {
-        if !self.backlog.is_empty() {
+        if !self.packets.backlog.is_empty() {
             return 0;
         }
         let first = !core::mem::replace(&mut self.established, true);
@@ -195,11 +195,13 @@ impl RecvSide {
             false => self.execute(turn, packet, payload),
         };
         // If it is the payload that has gone, the requester finds out when it checks again.
-        if taken == packet.run.packets || (self.backlog.is_empty() && turn.later() != Stop::Page) {
+        if taken == packet.run.packets
+            || (self.packets.backlog.is_empty() && turn.later() != Stop::Page)
+        {
             return (taken, None);
         }
         let sent = route.stall(packet, taken, mtu);
-        self.backlog.add(turn, &sent, taken, payload, mtu);
+        self.packets.backlog.add(turn, &sent, taken, payload, mtu);
         (sent.run.packets, None)
     }
 
@@ -207,7 +209,7 @@ impl RecvSide {
     /// for a worker.
     pub(super) fn take_packets(&mut self, turn: &Turn<'_>, arrivals: &mut Arrivals<'_>) -> bool {
         let (qp, mut admitted) = (turn.qp, false);
-        let (idle, mtu) = (self.backlog.is_empty(), self.mtu);
+        let (idle, mtu) = (self.packets.backlog.is_empty(), self.mtu);
         arrivals.take_alike(mtu, |packet, payload| {
             // The port counts a packet for a group, once.
             if packet.destination == qp.number {
@@ -216,7 +218,7 @@ impl RecvSide {
             if turn.admits(packet, self.path.as_ref()) {
                 admitted = true;
                 if packet.envelope.is_marked() {
-                    congestion::notify(turn, &mut self.wire, packet, self.path.as_ref());
+                    congestion::notify(turn, &mut self.packets.wire, packet, self.path.as_ref());
                 }
                 self.arrive(turn, packet, payload, mtu);
             }
@@ -229,7 +231,7 @@ impl RecvSide {
         if qp.doorbell.is_queued() {
             turn.end();
         }
-        let needs_replay = idle && !self.backlog.is_empty() && turn.later() == Stop::Worker;
+        let needs_replay = idle && !self.packets.backlog.is_empty() && turn.later() == Stop::Worker;
         self.respond(turn) == Err(Stop::Worker) || needs_replay
     }
 
@@ -248,7 +250,7 @@ impl RecvSide {
             State::Reset | State::Init => return false,
             State::Err => self.flush(turn),
             _ if self.is_paused(turn) => Ok(()),
-            _ => self.backlog.replay(turn, |packet, payload| {
+            _ => self.packets.backlog.replay(turn, |packet, payload| {
                 let mut host =
                     Host::new(turn, &mut self.receive).receiving(packet, payload, &mut self.pauses);
                 self.responder.receive(&mut host, &packet.run)
@@ -259,7 +261,7 @@ impl RecvSide {
 
     fn flush(&mut self, turn: &Turn<'_>) -> Result<(), Stop> {
         let (qp, shared) = (turn.qp, turn.qp.queues.rq.shared.is_some());
-        (self.backlog, self.early) = Default::default();
+        (self.packets.backlog, self.packets.early) = Default::default();
         let mut host = Host::new(turn, &mut self.receive);
         self.responder.stop(&mut host);
         while !shared && host.take_receive().is_some() {
@@ -364,7 +366,7 @@ impl RecvSide {
             return Ok(());
         }
 
-        let mut wire = Transmitter::new(turn, &mut self.wire);
+        let mut wire = Transmitter::new(turn, &mut self.packets.wire);
         let mut transmit = || loop {
             let allowed = self.responder.allowance(|| Time(system::now()));
             let allowed = allowed
@@ -389,7 +391,7 @@ impl RecvSide {
             result?;
         };
         let result = transmit();
-        self.wire = wire.finish();
+        self.packets.wire = wire.finish();
         qp.replies_due
             .store(self.responder.pending_replies(), Relaxed);
         result
@@ -420,12 +422,12 @@ impl RecvSide {
 
 impl Receiver for RecvSide {
     fn early(&mut self) -> &mut Option<KBox<Early>> {
-        &mut self.early
+        &mut self.packets.early
     }
 
     #[inline]
     fn is_ahead(&self, run: &Run) -> bool {
-        self.backlog.is_empty() && self.responder.is_ahead(run)
+        self.packets.backlog.is_empty() && self.responder.is_ahead(run)
     }
 
     #[inline]
@@ -434,6 +436,8 @@ impl Receiver for RecvSide {
             true => self.execute_arrived(turn, packet, payload),
             false => self.execute(turn, packet, payload),
         };
-        self.backlog.add(turn, packet, taken, payload, self.mtu);
+        self.packets
+            .backlog
+            .add(turn, packet, taken, payload, self.mtu);
     }
 }

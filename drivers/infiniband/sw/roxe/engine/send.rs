@@ -17,7 +17,6 @@ use self::{
     stream::Stream, //
 };
 use super::{
-    backlog::Backlog,
     congestion,
     early::{
         Early,
@@ -31,6 +30,7 @@ use super::{
         Stop,
         Turn, //
     },
+    Packets,
     Qp,
     Queues,
     State, //
@@ -73,11 +73,8 @@ pub(super) struct SendSide {
     /// The way to the peer of a connected QP.
     path: Option<Path>,
     route: Route,
-    wire: Wire,
-    early: Option<KBox<Early>>,
+    packets: KBox<Packets>,
     stream: Stream,
-    /// Responses that wait for a page.
-    backlog: Backlog,
     /// In SQD until the send queue has drained: whether to report that.
     draining: Option<bool>,
     /// Why the last turn ended.
@@ -116,10 +113,8 @@ impl SendSide {
             mtu: Mtu::MAX,
             path: None,
             route: Route::default(),
-            wire: Wire::default(),
-            early: None,
+            packets: KBox::new(Packets::default(), GFP_KERNEL_ACCOUNT)?,
             stream: Stream::default(),
-            backlog: Backlog::default(),
             draining: None,
             stop: Stop::IDLE,
         })
@@ -128,11 +123,11 @@ impl SendSide {
     /// Forgets all requests and attributes.
     pub(super) fn reset(&mut self, qp: &Qp) -> Wire {
         (*self.attributes, self.path, self.route, self.draining) = Default::default();
-        (self.early, self.stream, self.backlog) = Default::default();
+        self.stream = Stream::default();
         (self.mtu, self.stop) = (Mtu::MAX, Stop::IDLE);
         self.discard_requests(qp);
         qp.stop_collecting();
-        core::mem::take(&mut self.wire)
+        core::mem::take(&mut *self.packets).wire
     }
 
     fn discard_requests(&mut self, qp: &Qp) {
@@ -166,7 +161,12 @@ impl SendSide {
         if let Some(path) = prepared.path.filter(|_| qp.service != Service::Ud) {
             self.path = Some(between(path, qp.number, Qpn::new(self.attributes.dest_qp)));
         }
-        self.wire.outlet = self.wire.outlet.take().or_else(|| prepared.outlet.clone());
+        self.packets.wire.outlet = self
+            .packets
+            .wire
+            .outlet
+            .take()
+            .or_else(|| prepared.outlet.clone());
         self.requests.qkey = self.attributes.qkey;
         let requester = &mut self.requester;
         requester.configure(config(qp.service, self.mtu, &self.attributes));
@@ -275,9 +275,9 @@ impl SendSide {
         }
         if matches!(qp.state(), State::Rts | State::Sqd) {
             self.look_again(turn);
-            let mut wire = Transmitter::new(turn, &mut self.wire);
+            let mut wire = Transmitter::new(turn, &mut self.packets.wire);
             Err(stop) = self.send(turn, peer, &mut wire);
-            self.wire = wire.finish();
+            self.packets.wire = wire.finish();
             // The fault gets the QP its next turn. Until then, a deadline could only spin.
             if stop != Stop::Page {
                 let deadline = self.requester.deadline(&mut self.requests.host(turn));
@@ -303,8 +303,8 @@ impl SendSide {
     }
 
     fn flush(&mut self, turn: &Turn<'_>) -> Stop {
-        (self.backlog, self.draining, self.requests.injection) = Default::default();
-        self.early = None;
+        (self.packets.backlog, self.draining, self.requests.injection) = Default::default();
+        self.packets.early = None;
         turn.qp.stop_collecting();
         while self.requester.flush(&mut self.requests.host(turn)) {
             turn.spend(1, 0);
@@ -322,7 +322,7 @@ impl SendSide {
         peer: &mut Peer<'a>,
         wire: &mut Transmitter<'_, Turn<'a>>,
     ) -> Result<core::convert::Infallible, Stop> {
-        self.backlog.replay(turn, |packet, payload| {
+        self.packets.backlog.replay(turn, |packet, payload| {
             let mut host = self.requests.host_for(turn, payload);
             self.requester.receive(&mut host, &packet.run)
         })?;
@@ -550,7 +550,7 @@ impl SendSide {
             admitted = true;
             turn.stats.add(Counter::Responses, packet.run.packets);
             if packet.envelope.is_marked() {
-                congestion::notify(turn, &mut self.wire, packet, self.path.as_ref());
+                congestion::notify(turn, &mut self.packets.wire, packet, self.path.as_ref());
                 // A READ's responses are under its own window, whether or not the peer obeys.
                 if packet.run.len > 0 {
                     self.congested(turn);
@@ -592,22 +592,24 @@ impl SendSide {
 
 impl Receiver for SendSide {
     fn early(&mut self) -> &mut Option<KBox<Early>> {
-        &mut self.early
+        &mut self.packets.early
     }
 
     #[inline]
     fn is_ahead(&self, run: &Run) -> bool {
         let request = |index| self.requests.fetched.get(index).map(|wqe| wqe.request);
-        self.backlog.is_empty() && self.requester.is_ahead(run, request)
+        self.packets.backlog.is_empty() && self.requester.is_ahead(run, request)
     }
 
     #[inline]
     fn take(&mut self, turn: &Turn<'_>, packet: &Packet, payload: &Payload<'_>) {
         let host = &mut self.requests.host_for(turn, payload);
-        let taken = match self.backlog.is_empty() {
+        let taken = match self.packets.backlog.is_empty() {
             true => self.requester.receive(host, &packet.run),
             false => 0,
         };
-        self.backlog.add(turn, packet, taken, payload, self.mtu);
+        self.packets
+            .backlog
+            .add(turn, packet, taken, payload, self.mtu);
     }
 }

@@ -79,7 +79,7 @@ impl RecvSide {
             .as_mut()
             .is_some_and(|pauses| pauses.end(resend))
         {
-            let replayed = self.backlog.replay_first(turn, |packet, payload| {
+            let replayed = self.packets.backlog.replay_first(turn, |packet, payload| {
                 let mut host =
                     Host::new(turn, &mut self.receive).receiving(packet, payload, &mut self.pauses);
                 self.responder.receive(&mut host, &packet.run)
@@ -102,7 +102,7 @@ impl RecvSide {
         let checked = self.pauses.as_mut().zip(turn.qp.checks.as_ref());
         let chosen =
             checked.and_then(|(pauses, checks)| pauses.choose(checks, &packet.run, direct));
-        let Some((nanos, early)) = chosen.filter(|_| self.backlog.is_empty()) else {
+        let Some((nanos, early)) = chosen.filter(|_| self.packets.backlog.is_empty()) else {
             return (self.execute(turn, packet, payload), None);
         };
 
