@@ -574,6 +574,7 @@ impl Requester {
         self.next = self.acked;
         self.replies = 0;
         self.window.rewind();
+        self.pacer = Pacer::IDLE;
         self.timer = Timer::Off;
     }
 

@@ -89,9 +89,9 @@ impl Pieces {
         rule.rest(at, psns, if before == 0 { self.taken } else { 0 })
     }
 
-    /// Returns whether the oldest piece has come in part.
-    pub(super) fn is_begun(&self) -> bool {
-        self.taken > 0
+    /// Returns whether the oldest piece has come in part, by more than one packet.
+    pub(super) fn is_under_way(&self) -> bool {
+        self.taken > 1
     }
 
     /// Notes that `count` more PSNs are answered, and whether that stops `within` a piece.

@@ -92,7 +92,7 @@ impl Requester {
             self.window.lost();
             // A queue has cut off the tail of an answer, and with nothing behind it only a timer
             // can tell. That will happen again.
-            if self.pieces.is_begun() {
+            if self.pieces.is_under_way() && self.window.round_trip() > 0 {
                 self.losses.0 = Losses::MAX;
             }
         }

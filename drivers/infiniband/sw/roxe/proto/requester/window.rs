@@ -44,6 +44,8 @@ impl Window {
     const MAX_BURST: u32 = 64;
     /// The delay that ends doubling, at least. Hosts add this much by themselves.
     const NOISE: u32 = 3000;
+    /// A longer wait was for the peer, and not for the path.
+    const MAX_ROUND_TRIP: u32 = 1_000_000;
 
     pub(super) const fn new(mtu: Mtu) -> Self {
         Self {
@@ -128,7 +130,8 @@ impl Window {
         if self.timed > count {
             self.timed = self.timed.saturating_sub(count);
         } else if self.timed > 0 {
-            self.end_round(now().micros().wrapping_sub(self.timed_at));
+            let sample = now().micros().wrapping_sub(self.timed_at);
+            self.end_round(sample.min(Self::MAX_ROUND_TRIP));
             (self.timed, self.flight) = (0, narrow(flight));
         }
     }
