@@ -6,6 +6,7 @@ mod batch;
 mod depth;
 mod faults;
 mod fuzz;
+mod networks;
 mod numbers;
 mod pacing;
 mod schedules;

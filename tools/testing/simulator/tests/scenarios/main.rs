@@ -5,8 +5,10 @@
 //! A test either runs a pair, or plays the peer of a single QP. The MTU is 256 bytes, and
 //! `psn(n)` is the `n`-th PSN of a connection.
 
+mod congestion;
 mod errors;
 mod ordering;
+mod pieces;
 mod recovery;
 mod responder;
 mod script;
