@@ -8,6 +8,9 @@ A second table sets roxe's figures against its targets.
 
 In the check/ rows, roxe's programs run under `roxe check`.
 
+The net/ rows cross links that behave as real networks do; links.py and flows.py
+describe them. --drivers roxe,tcp leaves rxe out, which about halves their time.
+
 The sweep/ rows, which sweep.py plots, run only for a part that starts with "sweep".
 
 The fair/ rows run three victims beside a flood. They have tables of their own, and
@@ -137,6 +140,8 @@ def ratios(row: Row, median: dict[str, float]) -> dict[str, float]:
     """Return how many times better roxe is than each other driver."""
     if row.metric in (Metric.PER_MESSAGE, Metric.PER_SECOND, Metric.LOAD):
         return {}  # close to zero, a ratio would show only the machine's background
+    if row.metric is Metric.PERCENT:
+        return {}
     return {
         driver: ratio
         for driver in median
@@ -150,7 +155,7 @@ def print_table(samples: Samples, rows: list[Row]) -> None:
     width = max(len(row.name) for row in rows) + 2
 
     def line(name: str, unit: str, cells: list[str]) -> None:
-        print(f"{name:<{width}}{unit:<7}" + "".join(f"{cell:>9}" for cell in cells))
+        print(f"{name:<{width}}{unit:<8}" + "".join(f"{cell:>9}" for cell in cells))
 
     line("row", "unit", [*drivers, *(f"vs {peer}" for peer in peers)])
     for row in rows:

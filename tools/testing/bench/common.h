@@ -64,4 +64,29 @@ static inline void make_ready(struct ibv_qp *qp, struct ibv_qp_attr attr, const 
 	}
 }
 
+/* Connects a new RC QP, with room for that many READs each way. */
+static inline void connect_rc(struct ibv_qp *qp, int peer, struct ibv_global_route route,
+			      enum ibv_mtu mtu, int reads)
+{
+	static const int masks[] = {
+		[IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
+		[IBV_QPS_RTR] = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+				IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+		[IBV_QPS_RTS] = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
+				IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC,
+	};
+	struct ibv_qp_attr attr = {
+		.qp_access_flags = IBV_ACCESS_REMOTE_WRITE | (reads ? IBV_ACCESS_REMOTE_READ : 0),
+		.ah_attr = { .grh = route, .is_global = 1, .port_num = 1 },
+		.path_mtu = mtu,
+		.dest_qp_num = peer,
+		.max_rd_atomic = reads, .max_dest_rd_atomic = reads,
+		/* As perftest has them. */
+		.min_rnr_timer = 12, .timeout = 14, .retry_cnt = 7, .rnr_retry = 7,
+	};
+
+	attr.ah_attr.grh.hop_limit = 64;
+	make_ready(qp, attr, masks);
+}
+
 #endif

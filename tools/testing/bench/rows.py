@@ -5,9 +5,11 @@ from functools import partial
 from typing import Any
 
 import counts
+import flows
 import footprint
 import idle
 import limits
+import links
 import rig
 import scaling
 import storage
@@ -42,6 +44,16 @@ def _wire(mtu: int) -> list[Suite[rig.Link]]:
     ]
 
 
+def _networks() -> list[Suite[Any]]:
+    streams = [Stream(verb, Metric.BW, 64 * KIB) for verb in ("write", "read")]
+    polled = Stream("write", Metric.RATE, 64, polled=True)
+    return [
+        Suite(partial(links.nic, 1500), [stream.trial("net/nic-", ON_WIRE) for stream in streams]),
+        Suite(jumbo_veth, [polled.trial("net/polled-", ("roxe", "rxe"))]),
+        *(course.suite() for course in flows.COURSES),
+    ]
+
+
 def _checked(place: str) -> list[Trial[rig.Link]]:
     cases = (("write", Metric.BW, 64 * KIB), ("send", Metric.LAT, 64))
     return [Stream(*case, checked=True).trial(f"check/{place}-", ("roxe", "rxe")) for case in cases]
@@ -60,6 +72,7 @@ SUITES: list[Suite[Any]] = [
     _device(),
     *_wire(9000),
     *_wire(1500),
+    *_networks(),
     Suite(one_device, _checked("device")),
     Suite(jumbo_veth, _checked("veth9000")),
     Suite(partial(rig.veth, 1500), _checked("veth1500")),

@@ -20,6 +20,8 @@ class Stream:
     size: int
     #: Whether both ends run under `roxe check`, where the driver is roxe.
     checked: bool = False
+    #: Whether rdma_cm connects the ends, after which perftest's server polls while it waits.
+    polled: bool = False
 
     def trial(self, prefix: str, drivers: tuple[str, ...]) -> Trial[rig.Link]:
         """TCP has only one way to move data, so it stands in the write rows alone."""
@@ -44,7 +46,7 @@ class Stream:
         command += ["-F", "-s", str(self.size)]
         if self.checked and driver == "roxe":
             command = ["roxe", "check", "--seed", "1", "--", *command]
-        if link.server != link.client:
+        if link.server != link.client and not self.polled:
             output = link.verbs_pair(*command)
         else:  # siw connects only through rdma_cm
             output = link.verbs_pair(*command, "-R", gid_option=None)

@@ -44,13 +44,18 @@ def advantage(row: Row, median: dict[str, float], rival: str) -> float | None:
 def _of_row(
     row: Row, median: dict[str, float], other: Callable[[str, str], float | None]
 ) -> Iterator[Target]:
-    def ahead(times: int, *rivals: str) -> Target:
+    def ahead(times: float, *rivals: str) -> Target:
         leads = [lead for rival in rivals if (lead := advantage(row, median, rival)) is not None]
         least = min(leads) if len(leads) == len(rivals) else None
         return Target(f"{row.name}, vs {' and '.join(rivals)}", least, least=times)
 
     def beside(name: str, driver: str = "roxe", **bound: float) -> Target:
         return Target(f"{row.name} / {name}", _divide(ours, other(name, driver)), **bound)
+
+    def of_tcp(least: float) -> Target:
+        """TCP's figure from qperf is in the write row."""
+        tcp = other(row.name.replace("read", "write"), "tcp")
+        return Target(f"{row.name}, vs tcp", _divide(ours, tcp), least=least)
 
     ours = median.get("roxe")
     few, many = map(str, CROWDS)
@@ -62,8 +67,29 @@ def _of_row(
             yield beside("limit/copy", "cpu", least=0.8)
         case ["veth9000", _, _, "64"]:
             yield ahead(2, "rxe")
-        case ["veth9000" | "veth1500", _, "bw", _]:
+        case ["veth9000", _, "bw", _]:
             yield ahead(3, "rxe")
+            yield of_tcp(0.6)
+        case ["veth1500", _, "bw", _] | ["net", "polled", *_]:
+            yield ahead(3, "rxe")
+        case ["net", "nic", *_]:
+            yield ahead(4, "rxe")
+            yield of_tcp(0.5)
+        case ["net", "codel" | "fifo20" | "fifo1000", _, _]:
+            yield ahead(0.85, "tcp")
+        case ["net", "incast" | "ecn", _, _]:
+            yield ahead(0.8, "tcp")
+        case ["net", "far0" | "far0.1" | "far1", _, _]:
+            yield ahead(0.7, "tcp")
+        case ["net", *_, "sent"]:
+            yield Target(row.name, ours, most=1.1)
+        case ["net", *_, "least"]:
+            yield Target(f"{row.name}, %", ours, least=16.7)
+        case ["net", "ecn", *_, "dropped"]:
+            yield Target(f"{row.name}, %", ours, most=1)
+        case ["net", *_, "share"]:
+            yield Target(f"{row.name}, %", ours, least=25)
+            yield Target(f"{row.name}, % for tcp", ours and 100 - ours, least=25)
         case ["check", _, _, "bw", _]:
             yield ahead(1, "rxe")
         case ["nvme", *_]:

@@ -72,28 +72,10 @@ static void open_end(struct end *end, const char *device, const char *gid_index)
 
 static void join(int index)
 {
-	static const int masks[] = {
-		[IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
-		[IBV_QPS_RTR] = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-				IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
-		[IBV_QPS_RTS] = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
-				IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC,
-	};
 	const struct end *end = &ends[index % 2], *peer = &ends[(index ^ 1) % 2];
-	struct ibv_qp_attr attr = {
-		.qp_access_flags = IBV_ACCESS_REMOTE_WRITE,
-		.ah_attr = {
-			.grh = { .dgid = peer->gid, .sgid_index = end->gid_index, .hop_limit = 64 },
-			.is_global = 1,
-			.port_num = 1,
-		},
-		.path_mtu = end->mtu,
-		.dest_qp_num = senders[index ^ 1].qp->qp_num,
-		/* As perftest has them. */
-		.min_rnr_timer = 12, .timeout = 14, .retry_cnt = 7, .rnr_retry = 7,
-	};
+	struct ibv_global_route route = { .dgid = peer->gid, .sgid_index = end->gid_index };
 
-	make_ready(senders[index].qp, attr, masks);
+	connect_rc(senders[index].qp, senders[index ^ 1].qp->qp_num, route, end->mtu, 0);
 }
 
 static void connect_qps(int count, int depth)

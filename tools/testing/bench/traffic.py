@@ -2,10 +2,11 @@
 """Drives traffic.c, for what perftest cannot do: very many QPs, and a step measured by itself."""
 
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from select import select
+from typing import Self
 
 import rig
 
@@ -25,10 +26,27 @@ class Burst:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class Program:
+    """A C program that prints a line when it is ready, and one for each line that it is told."""
+
+    name: str
     process: subprocess.Popen[bytes]
 
-    def _tell(self, *words: object) -> None:
+    @classmethod
+    @contextmanager
+    def started(cls, name: str, words: list[str], files: Sequence[int] = ()) -> Iterator[Self]:
+        command, pipe = [rig.compiled(name), *words], subprocess.PIPE
+        with subprocess.Popen(
+            command, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=files
+        ) as process:
+            try:
+                program = cls(name, process)
+                program.answer()
+                yield program
+            finally:
+                process.kill()
+
+    def tell(self, *words: object) -> None:
         assert self.process.stdin
         with suppress(BrokenPipeError):  # the answer then says why
             self.process.stdin.write(f"{' '.join(map(str, words))}\n".encode())
@@ -36,19 +54,22 @@ class Traffic:
     def answer(self) -> list[str]:
         assert self.process.stdout and self.process.stderr
         if not select([self.process.stdout], [], [], TIME_LIMIT)[0]:
-            raise rig.RunError(f"traffic: no answer after {TIME_LIMIT} s")
+            raise rig.RunError(f"{self.name}: no answer after {TIME_LIMIT} s")
         if not (line := self.process.stdout.readline()):
-            raise rig.RunError(self.process.stderr.read().decode().strip() or "traffic: killed")
+            reason = self.process.stderr.read().decode().strip()
+            raise rig.RunError(reason or f"{self.name}: killed")
         return line.decode().split()
 
+
+class Traffic(Program):
     def connect(self, qps: int, depth: int) -> None:
-        self._tell("connect", qps, depth)
+        self.tell("connect", qps, depth)
         self.answer()
 
     def start_writing(
         self, size: int, *, active: int = 1, window: int = WINDOW, seconds: int = 0, least: int = 0
     ) -> None:
-        self._tell("write", active, size, window, seconds * 1000, least)
+        self.tell("write", active, size, window, seconds * 1000, least)
 
     def finish_writing(self) -> Burst:
         messages, start, end = self.answer()
@@ -59,25 +80,15 @@ class Traffic:
         return self.finish_writing()
 
     def map(self, size: int) -> int:
-        self._tell("map", size)
+        self.tell("map", size)
         return int(self.answer()[0])
 
     def register(self, times: int) -> None:
-        self._tell("register", times)
+        self.tell("register", times)
         self.answer()
 
 
-@contextmanager
-def traffic(link: rig.Link) -> Iterator[Traffic]:
+def traffic(link: rig.Link) -> AbstractContextManager[Traffic]:
     """Start the program on the link's devices. Its objects are gone when the block has ended."""
     ends = [word for end in (link.client, link.server) for word in (end.device, end.gid_index())]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        [rig.compiled("traffic"), *ends], bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe
-    ) as process:
-        try:
-            program = Traffic(process)
-            program.answer()
-            yield program
-        finally:
-            process.kill()
+    return Traffic.started("traffic", ends)

@@ -16,18 +16,22 @@ class Metric(Enum):
     TIME = "ns"
     RATE = "kmsg/s"
     BW = "MiB/s"
+    GOODPUT = "Mbit/s"
     IOPS = "kIOPS"
     BYTES = "bytes"
     PER_MESSAGE = "/msg"
     PER_SECOND = "/s"
+    PER_PACKET = "/packet"
+    PERCENT = "%"
     LOAD = "us/s"
 
     @property
     def is_cost(self) -> bool:
-        return self not in (Metric.RATE, Metric.BW, Metric.IOPS)
+        return self not in (Metric.RATE, Metric.BW, Metric.GOODPUT, Metric.IOPS)
 
     def format(self, figure: float) -> str:
-        return f"{figure:.{2 if self in (Metric.IOPS, Metric.PER_MESSAGE) else 1}f}"
+        fine = self in (Metric.IOPS, Metric.PER_MESSAGE, Metric.PER_PACKET)
+        return f"{figure:.{2 if fine else 1}f}"
 
 
 @dataclass(frozen=True)
