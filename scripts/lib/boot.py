@@ -17,6 +17,12 @@ from job import JOB, write_initrd, write_job, write_modules
 
 KERNEL_REPORT, TIMEOUT, BROKEN = 123, 124, 125
 CONSOLE_INPUT = Path("/run/console-input")
+#: For each model of NIC, QEMU's device and the guest's driver.
+NICS = {
+    "virtio-net": ("virtio-net-pci", "virtio_net"),
+    "igb": ("igb", "igb"),
+    "e1000e": ("e1000e", "e1000e"),
+}
 
 # The first line of anything that a healthy kernel never prints.
 REPORT = re.compile(
@@ -32,6 +38,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("root", "checkout", "directory", "cpus", "memory", "listen", "connect"):
         parser.add_argument(f"--{name}")
+    parser.add_argument("--nic", action="append", default=[])
+    parser.add_argument("--capture")
     parser.add_argument("--kernel", type=Path)
     parser.add_argument("--share", action="append", default=[])
     parser.add_argument("--timeout", type=int)
@@ -62,15 +70,18 @@ def export(tag: str, path: object, *, writable: bool = False) -> list[str]:
 
 
 def link(args: argparse.Namespace) -> list[str]:
-    """Return the options for a virtio-net link to another guest, if one was asked for."""
-    if not (args.listen or args.connect):
-        return []
+    """Return the options for the NICs, each with a cable of its own to another guest."""
     role, host = ("server=on", 1) if args.listen else ("server=off,reconnect-ms=200", 2)
-    path = escape(args.listen or args.connect)
-    return [
-        *("-netdev", f"stream,id=link,{role},addr.type=unix,addr.path={path}"),
-        *("-device", f"virtio-net-pci,netdev=link,romfile=,mac=52:54:00:00:00:0{host}"),
-    ]
+    options = []
+    for number, model in enumerate(args.nic):
+        name, mac = f"eth{number}", f"52:54:00:00:0{number}:0{host}"
+        path = escape(args.listen or args.connect) + (f".{number}" if number else "")
+        options += ["-netdev", f"stream,id={name},{role},addr.type=unix,addr.path={path}"]
+        options += ["-device", f"{NICS[model][0]},netdev={name},romfile=,mac={mac}"]
+        if args.capture:
+            file = f"{args.capture}/{name}.pcap"
+            options += ["-object", f"filter-dump,id=dump{number},netdev={name},file={file}"]
+    return options
 
 
 def machine(args: argparse.Namespace) -> list[str]:
@@ -175,6 +186,7 @@ def run(args: argparse.Namespace) -> int:
     terminal = not args.command and os.isatty(0)
     JOB.mkdir(exist_ok=True)
     write_job(args, terminal)
+    (JOB / "nics").write_text("".join(f"{NICS[model][1]}\n" for model in args.nic))
     write_modules(args.kernel)
 
     guest = Guest(args, terminal)
