@@ -10,6 +10,8 @@
 //! checks, errors and counters cannot differ.
 
 mod backlog;
+mod congestion;
+mod early;
 mod modify;
 mod qp;
 mod receive;
@@ -27,6 +29,8 @@ pub(crate) use self::{
 };
 
 use self::{
+    backlog::Backlog,
+    early::Early,
     turn::Turn,
     watchdog::Watchdog, //
 };
@@ -41,7 +45,11 @@ use crate::{
         Domain,
         Mkey, //
     },
-    port::Port,
+    port::{
+        Port,
+        Side,
+        Wire, //
+    },
     prelude::*, //
 };
 use roxe_kernel::{
@@ -51,6 +59,15 @@ use roxe_kernel::{
 
 /// The first number for QPs other than the GSI one. InfiniBand reserves the lowest.
 const FIRST_QPN: u32 = 16;
+
+/// What one side of a QP needs only for packets. It lies apart, so that a QP fits into 1 KiB.
+#[derive(Default)]
+struct Packets {
+    wire: Wire,
+    early: Option<KBox<Early>>,
+    /// Those that wait for a page.
+    backlog: Backlog,
+}
 
 /// What the QPs of one device share.
 ///
@@ -128,9 +145,14 @@ impl Engine {
                 if core::mem::replace(&mut delivered, true) {
                     turn.end();
                 }
-                match arrivals.is_response() {
-                    true => qp.send.lock(bh).take_packets(turn, arrivals),
-                    false => qp.recv.lock(bh).take_packets(turn, arrivals),
+                turn.set_link(skb.ifindex());
+                match arrivals.side() {
+                    Side::Requester => qp.send.lock(bh).take_packets(turn, arrivals),
+                    Side::Responder => qp.recv.lock(bh).take_packets(turn, arrivals),
+                    Side::Both => {
+                        congestion::take_notices(turn, arrivals);
+                        false
+                    }
                 }
             });
             if more {

@@ -56,16 +56,46 @@ impl Requester {
                 Ok(()) => {}
                 Err(Refusal::Later) => return packet,
                 Err(Refusal::Fatal(cause)) => self.fail(host, cause),
-                Err(Refusal::Stale) => host.count(Counter::DropResponse, 1),
-                Err(Refusal::Gap) => {
+                Err(refusal @ (Refusal::Stale | Refusal::Gap)) => {
                     host.count(Counter::DropResponse, 1);
-                    if !self.recovering {
+                    if matches!(refusal, Refusal::Gap) && !self.recovering {
                         self.recover(host, Counter::ImpliedNak);
+                    } else if let Body::ReadResponse(_) = run.body {
+                        self.hear_stale_data();
                     }
                 }
             }
         }
         run.packets
+    }
+
+    /// Returns whether a run of responses would be taken for an implied NAK.
+    ///
+    /// `request` is as [`Host::request`], and is asked only for requests that have been sent.
+    #[inline]
+    pub fn is_ahead(&self, run: &Run, request: impl Fn(u32) -> Option<Request>) -> bool {
+        let before = run.psn.since(self.acked.psn);
+        if self.replies == 0 || self.recovering || before >= self.frontier.psn.since(self.acked.psn)
+        {
+            return false;
+        }
+        let covered = match run.body {
+            Body::Ack(Syndrome::Ack, _) => before.saturating_add(1),
+            Body::Ack(Syndrome::Reserved(_), _) | Body::Congestion => 0,
+            _ => before,
+        };
+        let mut at = self.acked;
+        while at.psn.since(self.acked.psn) < covered && at.is_before(&self.frontier) {
+            let Some(passed) = request(at.index) else {
+                break;
+            };
+            if passed.needs_reply() {
+                return true;
+            }
+            let psns = passed.psns(self.config.mtu);
+            at.advance(psns.saturating_sub(at.packet), psns);
+        }
+        false
     }
 
     #[inline(always)]
@@ -76,7 +106,7 @@ impl Requester {
         }
         match run.body {
             Body::Ack(Syndrome::Ack, _) => self.acknowledge(host, before.saturating_add(1)),
-            Body::Ack(Syndrome::Reserved(_), _) => Err(Refusal::Stale),
+            Body::Ack(Syndrome::Reserved(_), _) | Body::Congestion => Err(Refusal::Stale),
             // The resend that this asks for is already due, so it must not cost another retry.
             // rxe follows an RNR NAK with a sequence NAK for the same PSN, and links duplicate.
             Body::Ack(Syndrome::Rnr(_) | Syndrome::Sequence, _)
@@ -106,6 +136,7 @@ impl Requester {
             let left = request.psns(self.config.mtu);
             let taken = count.min(left.saturating_sub(self.acked.packet));
             count = count.saturating_sub(taken);
+            self.pieces.answered(taken, false);
             self.progress(host, &request, taken);
         }
         Ok(())
@@ -116,15 +147,13 @@ impl Requester {
     fn progress(&mut self, host: &mut impl Host, request: &Request, count: u32) {
         let index = self.acked.index;
         if self.acked.advance(count, request.psns(self.config.mtu)) {
-            if request.needs_reply() {
-                self.replies = self.replies.saturating_sub(1);
-            }
             host.complete(index, Ok(()));
             self.retire(host);
         }
         self.reload_retries();
         self.recovering = false;
-        self.window.grow(count);
+        let flight = self.frontier.psn.since(self.acked.psn);
+        self.window.answered(count, flight, || host.now());
         // A late response can overtake a resend.
         if self.acked.is_before(&self.next) {
             self.timer = Timer::Restart;
@@ -175,10 +204,10 @@ impl Requester {
         host.count(Counter::RnrNakRetry, 1);
         // The peer is there, so losses during a long wait for it must not add up.
         self.retries = self.config.retry_cnt;
-        self.window.halve();
+        self.window.refused();
         self.rewind();
         self.recovering = true;
-        self.timer = Timer::Rnr(host.now().after(time::rnr_wait(timer)));
+        (self.timer, self.due) = (Timer::Rnr, host.now().after(time::rnr_wait(timer)));
         Ok(())
     }
 
@@ -190,13 +219,13 @@ impl Requester {
         let Work::Message(asked) = request.work else {
             return Err(Refusal::Stale);
         };
+        let left = self.pieces.rest(&self.acked, request.psns(mtu), 0);
         match (asked, run.body) {
             (
                 Body::Read(_) | Body::Flush(..) | Body::Atomic(_, Atomic::Write(_)),
                 Body::ReadResponse(_),
             ) => {
                 // `first` is not checked: rxe resumes a READ without it, and hardware with it.
-                let left = request.psns(mtu).saturating_sub(self.acked.packet);
                 let offset = mtu.span(self.acked.packet);
                 let len = request
                     .len
@@ -213,6 +242,10 @@ impl Requester {
             ) => host.place_value(index, value)?,
             _ => return Err(Refusal::Fatal(Cause::BadResponse)),
         }
+        if run.packets == left {
+            self.replies = self.replies.saturating_sub(1);
+        }
+        self.pieces.answered(run.packets, run.packets < left);
         self.progress(host, &request, run.packets);
         Ok(())
     }
