@@ -31,7 +31,7 @@
 //! 5. Any one of: a QP's timer, its pager, its held packets, its fault ordinals, the multicast
 //!    groups, a scope's report, and the IRQ-safe locks of a kernel consumer's send queue, a
 //!    receive queue, a CQ, a region's staged pages, the GID table, the carrier, the fault rules
-//!    and the doorbell FIFO.
+//!    and the doorbell FIFO. An outlet's wait queue comes before the FIFO.
 //!
 //! The lock of an object's handlers (`Events::target`) comes after 4, since the error log reads a
 //! CQ's number under it. A handler runs under that lock alone, and may take those of 5.
