@@ -32,30 +32,29 @@ def test_capacities_are_exactly_those_asked_for(checked, host):
     assert capacities(host)[0] == capacities(host)[-1] == 7
 
 
-def with_reads(host, count):
-    qp = Qp(host)
-    qp.connect(qp, State.RTR, max_dest_rd_atomic=count)
+def test_the_extended_query_shows_the_limits_of_common_hardware(checked, host):
+    limits = {"max_sge": 30, "max_srq_sge": 30, "max_qp_rd_atom": 16, "max_qp_init_rd_atom": 16}
+    limits |= {"max_qp_wr": 32768, "max_srq_wr": 32767}
+    ours, others = (each.raw.query_device_ex().orig_attr for each in (checked, host))
+    assert {name: getattr(ours, name) for name in limits} == limits
+    assert all(getattr(others, name) > limit for name, limit in limits.items())
+    # The plain query cannot tell the two apart, so what it shows must be granted.
+    assert Qp(checked, sge=checked.raw.query_device().max_sge).granted.max_send_sge == 32
 
 
-LIMITS = {
-    "max_sge": (30, lambda host, n: Qp(host, sge=n)),
-    "max_srq_sge": (30, lambda host, n: Srq(host, sge=n)),
-    "max_qp_wr": (32768, lambda host, n: Qp(host, depth=n, recv_depth=1, sge=1)),
-    "max_srq_wr": (32768, lambda host, n: Srq(host, n)),
-    "max_qp_rd_atom": (16, with_reads),
-}
-
-
-@pytest.mark.parametrize("name", LIMITS)
-def test_the_limits_are_those_of_common_hardware(checked, host, name):
-    limit, create = LIMITS[name]
-    assert getattr(checked.raw.query_device(), name) == limit
-    create(checked, limit)
-    with refused(errno.EINVAL):
-        create(checked, limit + 1)
-
-    assert getattr(host.raw.query_device(), name) > limit
-    create(host, limit + 1)
+@pytest.mark.parametrize("shared", [False, True], ids=["qp", "srq"])
+def test_a_receive_queue_takes_no_more_than_asked_for(checked, shared):
+    srq = Srq(checked, 5) if shared else None
+    a, b = join(Qp(checked), Qp(checked, depth=5, srq=srq))
+    queue = srq or b
+    queue.recv(times=5)
+    # Twice round the ring, with one place free at a time.
+    for _ in range(16):
+        with refused(errno.ENOMEM):
+            queue.recv()
+        a.do(send())
+        assert b.rcq.next().status == Status.SUCCESS
+        queue.recv()
 
 
 def undefined_fields(host):

@@ -20,7 +20,6 @@ BUGS = {
     "send-queue-overflow": "send-queue-overflow",
     "never-signalled": "send-queue-overflow",
     "slot-freed-by-peer": "send-queue-overflow",
-    "receive-queue-overflow": "receive-queue-overflow",
     "missing-fence": "missing-fence",
     "cq-overrun": "cq-overrun",
     "lost-wakeup": "lost-wakeup",
@@ -30,6 +29,7 @@ BUGS = {
     "reply-first": None,
     "first-byte": None,
     "failed-opcode": None,
+    "receive-queue-overflow": None,
 }
 PROGRAMS = sorted(path.stem for path in Path(__file__).with_name("gallery").glob("*.c"))
 SETTINGS = list(itertools.product(["same-host", "wire"], [64, 65536]))
@@ -51,10 +51,9 @@ def runs(request, name, route, size, seeds):
     """Runs the program, as an ordinary user, with each seed from that of --seed on."""
     first = request.config.getoption("seed")
 
-    def runs(fixed):
+    def runs(fixed, at_once):
         words = example(name, route, size, fixed)
-        # The others spin, but this one sleeps for seconds.
-        with ThreadPoolExecutor(5 if name == "lost-wakeup" and not fixed else 1) as pool:
+        with ThreadPoolExecutor(at_once) as pool:
             return list(pool.map(lambda n: check("--seed", first + n, *words), range(seeds)))
 
     return runs
@@ -69,7 +68,8 @@ def share_gone_wrong(run):
 @forms([name for name in PROGRAMS if name != "no-bug"])
 def test_a_bug_comes_out(runs, name, seeds):
     kind, shares = BUGS[name], []
-    for run in runs(fixed=False):
+    # One program sleeps for seconds. One that must see its bug itself needs the CPUs.
+    for run in runs(fixed=False, at_once={"lost-wakeup": 10, None: 1}.get(kind, 2)):
         shares.append(share_gone_wrong(run))
         assert run.kinds == ({kind} if kind else set()), str(run)
         assert run.status == (FOUND if kind and not shares[-1] else 1), str(run)
@@ -82,5 +82,5 @@ def test_a_bug_comes_out(runs, name, seeds):
 
 @forms(PROGRAMS)
 def test_a_correct_program_passes(runs):
-    for run in runs(fixed=True):
+    for run in runs(fixed=True, at_once=2):
         assert (run.status, run.findings) == (0, []), str(run)

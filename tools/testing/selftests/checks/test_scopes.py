@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """Whom a scope takes in, whom it leaves alone, and what it leaves behind."""
 
+import contextlib
 import errno
 import io
 import os
@@ -13,8 +14,9 @@ from checks.scope import FOUND, UNCHECKED, Check, check, checking, example, publ
 from support.command import AS_NOBODY, NOBODY, run
 from support.lab import unload
 from support.memory import Cgroup, kernel_memory
+from support.requests import write
 from support.tools import pingpong_commands
-from support.verbs import Cq, Host, Qp
+from support.verbs import Cq, Host, Qp, join
 from support.wait import wait_until
 
 same_host = pytest.mark.parametrize("path", ["same-host"])
@@ -78,6 +80,19 @@ def test_root_checks_every_user_of_one_device(shared_routes):
     assert second.status == UNCHECKED and "already under check" in second.output
 
 
+def test_a_qp_that_outlives_its_scope_gets_no_more_garbage(host, device):
+    def length_of_a_write(qp):
+        return qp.do(write(qp.host.memory(64), qp.host.memory(64))).byte_len
+
+    usual = length_of_a_write(join(Qp(host), Qp(host))[0])
+    with contextlib.ExitStack() as later:
+        with checking("--seed", 1, "--device", device.name):
+            checked = later.enter_context(Host(device))
+            qp, _ = join(Qp(checked), Qp(checked))
+            assert length_of_a_write(qp) != usual
+        assert length_of_a_write(qp) == usual
+
+
 def answer(node, request):
     """Return the errno of a write, or 0."""
     try:
@@ -130,8 +145,11 @@ def test_killing_roxe_under_traffic_leaves_nothing(alone, lab, path):
     netns = ["nsenter", f"--net=/run/netns/{route.server.netns}"] if route.server.netns else []
 
     def programs():
-        pids = (cgroup.path / "cgroup.procs").read_text().split()
-        return sorted(run("ps", "-o", "comm=", *pids).split()) if pids else []
+        names = []
+        for pid in (cgroup.path / "cgroup.procs").read_text().split():
+            with contextlib.suppress(OSError):
+                names.append(Path("/proc", pid, "comm").read_text().strip())
+        return sorted(names)
 
     def expect_traffic():
         before = route.client.counter("rdma_recvs")

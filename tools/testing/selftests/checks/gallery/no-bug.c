@@ -64,6 +64,23 @@ static void reuse_after_the_reply(struct connection qp)
 	succeed(ibv_dereg_mr(request));
 }
 
+/* No byte of a message is placed twice, so a word that has been taken stays cleared. */
+static void clear_each_word_as_it_comes(struct connection qp)
+{
+	volatile uint64_t *words = far->addr;
+
+	fill(near, -1);
+	fill(far, 0);
+	post_write(qp.client, near, far, IBV_SEND_SIGNALED);
+	for (size_t i = 0; i < size / sizeof(*words); i++) {
+		while (words[i] != UINT64_MAX)
+			sched_yield();
+		words[i] = 0;
+	}
+	complete(qp.client->send_cq);
+	expect(holds(far, 0));
+}
+
 static void expect_to_write(struct connection qp, struct ibv_mr *source, char byte)
 {
 	fill(source, byte);
@@ -142,6 +159,7 @@ static void example(void)
 	many_reads_into_one_buffer(qp);
 	reuse_after_an_inline_send(qp);
 	reuse_after_the_reply(qp);
+	clear_each_word_as_it_comes(qp);
 	protect_and_fork(qp);
 	map_the_same_pages_again(qp);
 	leave_receives_at_teardown(qp);

@@ -9,11 +9,12 @@
 
 static void example(void)
 {
-	struct ibv_mr *inbox = buffer(&client), *message = buffer(&server);
 	struct connection qp = connect_qps(.recv_depth = fixed ? RECEIVES : RECEIVES - 1);
+	struct ibv_sge inbox = whole(buffer(&client));
+	struct ibv_recv_wr *bad, wr = { .sg_list = &inbox, .num_sge = 1 };
+	int error = 0;
 
-	for (int i = 0; i < RECEIVES; i++)
-		post_receive(qp.client, inbox);
-	post_send(qp.server, message, 0);
-	expect(complete(qp.client->recv_cq).byte_len == size);
+	for (int i = 0; i < RECEIVES && !error; i++)
+		error = ibv_post_recv(qp.client, &wr, &bad);
+	expect(!error);
 }
