@@ -30,6 +30,15 @@ def test_a_write_survives(rules, route, connect, action, counters):
     deltas.expect(injected_faults=1, rx_write_requests=1, **counters)
 
 
+def test_a_marked_packet_arrives_and_draws_a_cnp(rules, route, connect):
+    a, b = connect()
+    target, deltas = b.host.memory(len(DATA)), route.deltas()
+    rules.add(f"qp={a.number} op=write skip=1 mark")
+    a.do(write(a.host.memory(DATA), target))
+    assert target.data == DATA
+    deltas.expect(injected_faults=1, np_ecn_marked_roce_packets=1, np_cnp_sent=1, resent_pkts=0)
+
+
 def test_a_lost_read_response_is_asked_for_again(far_rules, route, connect):
     a, b = connect()
     target, deltas = a.host.memory(len(DATA)), route.deltas()

@@ -23,6 +23,9 @@ MULTICAST_QP = 0xFFFFFF
 UC, UD = 0x20, 0x60
 CNP = 0x81
 
+# The ECN field of the TOS, and the TOS of a CNP.
+ECT, CE, CNP_TOS = 2, 3, 48 << 2
+
 # Syndromes. A ConnectX gives zero credits in an ACK; roxe gives none.
 ACK_ZERO_CREDITS, ACK_NO_CREDITS, RNR = 0x00, 0x1F, 0x20
 NAK_SEQUENCE, NAK_INVALID, NAK_ACCESS, NAK_OPERATION = range(0x60, 0x64)
@@ -224,7 +227,9 @@ def parse(data, time=0):
 
     opcode, flags, pkey, qpn, psn = struct.unpack_from("!BBHII", data, udp + 8)
     assert (flags & 15, pkey) == (0, 0xFFFF), "bad version or P_Key"
-    assert (qpn >> 24, psn >> 24 & 0x7F) == (0, 0), "congestion or reserved bits are set"
+    becn = 0x40 if opcode == CNP else 0
+    assert (qpn >> 24, psn >> 24 & 0x7F) == (becn, 0), "wrong congestion or reserved bits"
+    qpn &= 0xFFFFFF
     at, fields = udp + 20, {}
     for name, size in extensions(opcode).items():
         fields[name] = int.from_bytes(data[at : at + size])

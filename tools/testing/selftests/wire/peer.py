@@ -21,6 +21,9 @@ from support.wait import SLOWDOWN, wait_until
 from wire.packets import (
     ACK_NO_CREDITS,
     ACK_ZERO_CREDITS,
+    CE,
+    CNP,
+    CNP_TOS,
     PORT,
     Envelope,
     Opcode,
@@ -60,6 +63,10 @@ def ack(psn, syndrome=ACK_ZERO_CREDITS):
 def answer(psn, msn, syndrome=ACK_NO_CREDITS):
     """Return an ACK or a NAK as roxe must send it."""
     return Packet(Opcode.ACK, psn, syndrome=syndrome, msn=msn)
+
+
+def notice():
+    return Packet(CNP, 0, bytes(16))
 
 
 def sending(psn, data=b"", **options):
@@ -216,6 +223,10 @@ class Peer:
         """Send packets, or lists of them, to the QP."""
         return self.inject(*(seal(self.layers(packet)) for packet in flatten(packets)))
 
+    def send_marked(self, *packets):
+        """The same, through a queue that marks them."""
+        return self.inject(*(seal(self.layers(packet, tos=CE)) for packet in flatten(packets)))
+
     @contextlib.contextmanager
     def burst(self):
         """Hold back what the block sends, and then let it all arrive before a worker can run."""
@@ -246,7 +257,8 @@ class Peer:
             source_port=source_port(label, self.qp.number, self.number),
         )
         for arrival in arrivals:
-            assert (arrival.qpn, arrival.envelope) == (self.number, path)
+            tos = CNP_TOS if arrival.packet.opcode == CNP else path.tos
+            assert (arrival.qpn, arrival.envelope) == (self.number, path._replace(tos=tos))
         return arrivals
 
     def expect(self, *packets):

@@ -13,40 +13,38 @@ from wire.traffic import keep_order, qdisc, switched
 
 pytestmark = pytest.mark.slow
 
-WIDEST, NARROWEST, ACK_INTERVAL = 256, 16, 64
+FIRST, NARROWEST, ACK_INTERVAL = (64 << 10) // MTU, 4, 64
 
 
-def flight(peer, psn, size):
-    """Take a whole window that starts at `psn`, and check where it asks for ACKs."""
-    packets = [arrival.packet for arrival in peer.take(size)]
-    peer.silence()
+def flight(peer, psn):
+    """Take a whole window that starts at `psn`, check where it asks for ACKs, and count it."""
+    packets = [arrival.packet for arrival in peer.take(1) + peer.drain(0.3)]
+    size = len(packets)
     assert [packet.psn for packet in packets] == [(psn + n) & PSN_MASK for n in range(size)]
     asking = [n for n, packet in enumerate(packets) if packet.ack]
     assert asking[-1] == size - 1
     assert max(b - a for a, b in itertools.pairwise([-1, *asking])) <= ACK_INTERVAL
-    assert len(asking) <= size // 4
+    assert len(asking) <= size // 2
+    return size
 
 
-def test_naks_halve_the_window_and_acks_widen_it(peer, memory, far):
+def test_naks_narrow_the_window(peer, memory, far):
     qp = peer.connect()
     qp.post(write(memory(1000 * MTU), far))
-    flight(peer, P, WIDEST)
-    for nak, size in [
-        (NAK_SEQUENCE, 128),
-        (RNR | 1, 64),
-        (NAK_SEQUENCE, 32),
-        (NAK_SEQUENCE, NARROWEST),
-        (NAK_SEQUENCE, NARROWEST),
-    ]:
+    assert flight(peer, P) == FIRST
+    for nak, window in [(NAK_SEQUENCE, 204), (RNR | 1, 102), (RNR | 1, 51), (NAK_SEQUENCE, 40)]:
         peer.send(ack(P, nak))
-        flight(peer, P, size)
+        # Room for less than half of a burst stays unused.
+        assert window - window // 16 <= flight(peer, P) <= window
+    peer.counted(packet_seq_err=2, rnr_nak_retry_err=2)
 
-    psn = P
-    for size in range(NARROWEST, NARROWEST + 3):
-        psn += size
-        peer.send(ack(psn - 1))
-        flight(peer, psn, size + 1)
-    peer.counted(packet_seq_err=4, rnr_nak_retry_err=1)
+
+def test_acks_double_the_window(peer, memory, far):
+    qp = peer.connect()
+    qp.post(write(memory(1000 * MTU), far))
+    assert flight(peer, P) == FIRST
+    peer.send(ack(P + FIRST - 1))
+    assert flight(peer, P + FIRST) == 2 * FIRST
 
 
 def test_timeout_resends_only_the_narrowest_window(peer, memory, far):
