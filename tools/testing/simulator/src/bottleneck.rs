@@ -18,7 +18,7 @@ pub struct Shape {
     pub round_trip: u64,
     /// The packets in a million that are lost by chance, in each direction.
     pub loss: u32,
-    /// The most microseconds for which all hosts stop, about every 20 ms.
+    /// The most microseconds for which all hosts stop, about every 5 ms.
     pub noise: u32,
     /// The path MTU of the QPs. TCP has the Ethernet MTU that goes with it.
     pub mtu: Mtu,

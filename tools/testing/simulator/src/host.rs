@@ -32,6 +32,8 @@ pub struct Host {
     pub counters: [u32; Counter::COUNT],
     /// The time.
     pub now: Time,
+    /// How often the requester has asked for it.
+    pub clock_reads: u32,
     /// The percentage of copies that find their memory absent.
     pub absent: u32,
     /// The time until which the responder finds all of its memory absent.
@@ -55,6 +57,7 @@ impl Host {
             key_changes: Vec::new(),
             counters: [0; Counter::COUNT],
             now: Time(0),
+            clock_reads: 0,
             absent: 0,
             stalled_until: Time(0),
             dice: Rng::default(),
@@ -155,6 +158,7 @@ impl requester::Host for Host {
     }
 
     fn now(&mut self) -> Time {
+        self.clock_reads += 1;
         self.now
     }
 }

@@ -251,7 +251,7 @@ impl Network {
                 return;
             }
             while time >= stop.end {
-                let start = (stop.end).after(self.dice.between(1, 40_000_000).into());
+                let start = (stop.end).after(self.dice.between(1, 10_000_000).into());
                 stop = start..start.after(u64::from(self.dice.between(0, self.shape.noise)) * 1000);
             }
             // What a stopped host has missed, it does when it goes on.

@@ -37,12 +37,16 @@ pub(crate) struct Pacer {
 
 impl Pacer {
     pub(crate) const IDLE: Self = Self { paid: Time(0) };
-    /// The unused time that a sender can catch up on.
+    /// The time that a sender has in hand after a rest.
     const CREDIT: u64 = MILLISECOND;
+    /// A sender that comes no later than this was kept by its host, and may catch up.
+    const LATE: u64 = 8 * MILLISECOND;
 
     /// Returns how many packets may leave if each costs `gap` nanoseconds, or when the next may.
     pub(crate) fn allowance(&mut self, now: Time, gap: u64) -> Result<u32, Time> {
-        self.paid = self.paid.max(Time(now.0.saturating_sub(Self::CREDIT)));
+        if self.paid == Self::IDLE.paid || now.since(self.paid) > Self::LATE {
+            self.paid = Time(now.0.saturating_sub(Self::CREDIT));
+        }
         if self.paid > now {
             return Err(self.paid);
         }
@@ -109,8 +113,9 @@ impl Throttle {
 
     /// Takes a CNP, and returns whether there was something to slow down.
     ///
-    /// Each costs a sixteenth of the rate that is really used, and those of one period a third at
-    /// most. The few that a requester with a window lets happen thus hardly slow its responder.
+    /// Each takes a sixteenth off the limit, and those of one period a third of the rate in use
+    /// at most. A period starts a little above that rate, so the few CNPs that a requester with a
+    /// window lets happen do not slow its responder as well.
     pub(crate) fn congested(&mut self, now: Time) -> bool {
         let age = now.micros().wrapping_sub(self.since);
         let period = match self.sent < Self::PERIOD_BYTES {
@@ -132,7 +137,7 @@ impl Throttle {
             }
             _ if self.sent == 0 => return false,
             0 => Self::FIRST_RATE,
-            _ => less(used.min(self.rate_at(now))),
+            _ => less(used.saturating_add(used / 4).min(self.rate_at(now))),
         };
         (self.rate, self.sent, self.since) = (rate as u32, 0, now.micros());
         true
@@ -165,7 +170,7 @@ impl Throttle {
         let bytes = run.len.min(mtu.span(packets)).saturating_add(headers);
         self.sent = self.sent.saturating_add(bytes);
         if !self.is_open() {
-            pacer.spend(self.cost(bytes, pacer.paid.after(Pacer::CREDIT)));
+            pacer.spend(self.cost(bytes, pacer.paid.after(Pacer::LATE)));
         }
     }
 }

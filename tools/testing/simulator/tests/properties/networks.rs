@@ -21,7 +21,7 @@ const NEAR: Shape = Shape {
     marking: None,
     round_trip: 300,
     loss: 0,
-    noise: 4000,
+    noise: 2000,
     mtu: Mtu::MAX,
 };
 const PORT: Shape = Shape { rate: 60, ..NEAR };

@@ -3,7 +3,7 @@
 //! How the window and the rate follow losses, CNPs and the round trip.
 
 use crate::script::*;
-use roxe_proto::congestion::Notifier;
+use roxe_proto::{congestion::Notifier, requester::Limit};
 use roxe_simulator::host::FIRST_INDEX;
 
 const MILLISECOND: u64 = 1_000_000;
@@ -36,6 +36,19 @@ fn first_window_holds_64_kib() {
     for code in 1..=5 {
         let mtu = Mtu::from_code(code).unwrap();
         assert_eq!(mtu.span(window(&qp!(mtu: mtu))), 64 << 10);
+    }
+}
+
+#[test]
+fn lone_packets_and_direct_runs_are_not_timed() {
+    for (packets, direct) in [(1, false), (1000, true)] {
+        let mut qp = Qp::new(RC);
+        for n in 1..10 {
+            qp.send(SEND, packets * 256);
+            qp.output_within(Limit { packets, direct });
+            qp.feed(&[ack(n * packets as i32 - 1)]);
+        }
+        assert_eq!((qp.statuses(), qp.host.clock_reads), (vec![OK; 9], 0));
     }
 }
 

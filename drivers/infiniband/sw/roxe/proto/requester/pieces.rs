@@ -23,9 +23,10 @@ impl Rule {
 
     /// Returns the rule by which `depth` requests can fill a window, in bursts if that will do.
     pub(super) fn new(window: u32, burst: u32, depth: u8) -> Self {
+        let share = window.saturating_sub(1).checked_div(depth.into());
         Self {
             whole: window as u16,
-            piece: window.div_ceil(depth.max(1).into()).max(burst) as u16,
+            piece: share.unwrap_or(window).saturating_add(1).max(burst) as u16,
         }
     }
 

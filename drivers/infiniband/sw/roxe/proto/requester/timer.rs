@@ -46,6 +46,7 @@ impl Losses {
 impl Requester {
     /// Returns when the host must call [`Self::expire`] and poll. Ask after every batch of other
     /// calls.
+    #[inline]
     pub fn deadline(&mut self, host: &mut impl Host) -> Option<Time> {
         if self.timer == Timer::Restart {
             self.start_timer(host);
@@ -57,7 +58,6 @@ impl Requester {
         }
     }
 
-    #[inline]
     fn start_timer(&mut self, host: &mut impl Host) {
         let Some(timeout) = time::ack_timeout(self.config.timeout) else {
             self.timer = Timer::Off;
@@ -79,11 +79,16 @@ impl Requester {
     }
 
     /// Acts on the deadline if it has come.
+    #[inline]
     pub fn expire(&mut self, host: &mut impl Host) {
         self.paused = self.paused && host.now() < self.pacer.paid();
-        if matches!(self.timer, Timer::Off | Timer::Restart) || host.now() < self.due {
-            return;
+        if !matches!(self.timer, Timer::Off | Timer::Restart) && host.now() >= self.due {
+            self.time_out(host);
         }
+    }
+
+    #[cold]
+    fn time_out(&mut self, host: &mut impl Host) {
         if self.timer == Timer::Rnr {
             self.timer = Timer::Off;
             return;

@@ -42,8 +42,9 @@ impl Window {
     /// The threshold until the first cut.
     const UNCUT: u16 = u16::MAX;
     const MAX_BURST: u32 = 64;
-    /// The delay that ends doubling, at least. Hosts add this much by themselves.
-    const NOISE: u32 = 3000;
+    /// Doubling ends at a delay as long as the path, within these. Busy hosts add some too.
+    const MIN_NOISE: u32 = 3000;
+    const MAX_NOISE: u32 = 10_000;
     /// A longer wait was for the peer, and not for the path.
     const MAX_ROUND_TRIP: u32 = 1_000_000;
 
@@ -103,7 +104,7 @@ impl Window {
 
     fn doubles(&self) -> bool {
         match self.threshold {
-            Self::UNCUT => self.delay() <= Self::NOISE || !self.sees_queue(),
+            Self::UNCUT => self.delay() <= self.shortest.clamp(Self::MIN_NOISE, Self::MAX_NOISE),
             threshold => self.packets < threshold,
         }
     }
@@ -121,6 +122,10 @@ impl Window {
     /// Notes that `count` more packets are answered, and that `flight` remain.
     #[inline]
     pub(super) fn answered(&mut self, count: u32, flight: u32, now: impl FnOnce() -> Time) {
+        // The direct route never gets further.
+        if self.flight == 0 {
+            return;
+        }
         let (count, useful) = (narrow(count), self.flight.saturating_mul(2));
         self.before_cut = self.before_cut.saturating_sub(count);
         if self.packets < useful && self.doubles() {
@@ -136,11 +141,15 @@ impl Window {
         }
     }
 
+    #[inline(never)]
     fn end_round(&mut self, sample: u32) {
         self.shortest = self.shortest.min(sample);
-        // A host that is late only ever adds to a sample, so the lower one is the truer.
+        // A host that is late only ever adds to a sample, so the lower one is the truer. But
+        // doubling must stop in time, and only pauses for a false one.
         self.round_trip = match self.round_trip {
-            old @ 1.. if old < sample => old.saturating_add(sample.abs_diff(old) / 2),
+            old @ 1.. if old < sample && self.threshold != Self::UNCUT => {
+                old.saturating_add(sample.abs_diff(old) / 2)
+            }
             _ => sample,
         };
         let full = self.flight >= self.packets.saturating_sub(self.packets / 4);
@@ -152,7 +161,11 @@ impl Window {
         self.calm = self.calm.saturating_add(sample);
         let millis = u64::from(self.calm / 1000);
         let cubic = millis.saturating_pow(2).saturating_mul(sample.into()) / 3_255_000_000;
-        let linear = if self.sees_queue() { 64 } else { 256 };
+        // Behind a queue, the slower of several senders gains the more.
+        let linear = match self.sees_queue() {
+            true => (self.gap() / 24_000).clamp(64, 256),
+            false => 256,
+        };
         let most = u64::from(self.packets).saturating_mul(64);
         let gain = cubic.min(most).max(linear);
         let gain = gain.saturating_add(self.fraction.into());
