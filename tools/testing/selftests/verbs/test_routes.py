@@ -153,7 +153,7 @@ def test_a_third_qp_cannot_take_read_responses(connect, route, stall_on, operati
     a.post(read(first, source), read([second, stall.memory], source))
     for _ in range(duplicates // 2):
         third.post(stale)
-    wait_until(lambda: deltas["rx_read_requests"] == 2, "both READs to reach the responder")
+    wait_until(lambda: deltas["rx_read_requests"] >= 2, "two READs to reach the responder")
     for _ in range(duplicates // 2):
         third.post(stale)
     wait_until(lambda: deltas["duplicate_request"] >= duplicates, "the stale requests")

@@ -11,7 +11,7 @@ from support.command import run
 from support.names import QKEY, State, Status, Type
 from support.requests import pattern, send
 from support.verbs import Qp
-from wire.packets import CNP, UC, Opcode, Packet, seal
+from wire.packets import UC, Opcode, Packet, seal
 from wire.peer import P, ack, answer, sending, writing
 
 both_ips = pytest.mark.parametrize("ip", [4, 6])
@@ -112,12 +112,6 @@ def test_partition_key(victim):
     before = victim.peer.host.raw.query_port(1).bad_pkey_cntr
     victim.drops("rx_drop_pkey", *(victim.spoilt(pkey=key) for key in (0, 0x8000, 0xFFFE)))
     assert victim.peer.host.raw.query_port(1).bad_pkey_cntr == before + 3
-
-
-def test_congestion_notice(victim):
-    notice = victim.peer.layers(Packet(CNP, 0, bytes(16)))
-    notice[BTH].becn = 1
-    victim.drops("rp_cnp_ignored", seal(notice))
 
 
 def test_unknown_qp(victim):

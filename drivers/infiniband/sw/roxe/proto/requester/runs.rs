@@ -14,6 +14,8 @@ use super::{
 };
 use crate::prelude::*;
 
+const DIRECT_WINDOW: u32 = 256;
+
 impl Requester {
     /// Lowers `limit` to what the pacer allows.
     ///
@@ -57,7 +59,9 @@ impl Requester {
             direct: limit.direct,
         };
         outgoing.run.ack_request = service == Service::Rc;
-        let room = self.window.packets().saturating_sub(self.in_flight());
+        // A call overflows no queue. There the window only bounds what a silent peer is sent.
+        let least = if limit.direct { DIRECT_WINDOW } else { 0 };
+        let room = (self.window.packets().max(least)).saturating_sub(self.in_flight());
         if request.needs_reply() {
             return self.ask(outgoing, room);
         }
