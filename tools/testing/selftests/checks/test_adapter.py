@@ -9,6 +9,7 @@ from faults.rules import Rules
 from support.names import State, Status
 from support.requests import fetch_add, pattern, read, send, write
 from support.verbs import Cq, Host, Qp, Srq, join, refused
+from wire.traffic import keep_order
 
 
 @pytest.fixture
@@ -91,17 +92,29 @@ def test_fault_rules_work_on_a_checked_qp(checked, device):
         rules.clear()
 
 
+@pytest.fixture
+def route(shared_routes, lab, path):
+    """A route that keeps packets in order, since one that is overtaken costs a retry."""
+    if path != "wire":
+        return shared_routes.get(path)
+    route = lab.wire()
+    for device in (route.client, route.server):
+        keep_order(device.netdev)
+    return route
+
+
 def test_a_checked_responder_costs_its_peer_no_retry(route, client):
     deltas, data = route.deltas(), pattern(65536)
     with checking("--device", route.server.name) as run, Host(route.server) as server:
         a, b = join(Qp(client), Qp(server), retry_cnt=0, rnr_retry=0)
         source, copy, far = client.memory(data), client.memory(len(data)), server.memory(len(data))
         b.recv(far, times=10)
-        round = [fetch_add(copy[:8], far[:8]), write(source, far), send(source), read(copy, far)]
-        for request in round:
+        mix = [fetch_add(copy[:8], far[:8]), write(source, far), send(source), read(copy, far)]
+        for request in mix:
             a.do(request)
-        a.post(*round * 9)
-        assert a.scq.statuses(36) + b.rcq.statuses(10) == [Status.SUCCESS] * 46
+        a.post(*mix * 9)
+        assert a.scq.statuses(36) == [Status.SUCCESS] * 36
+        assert b.rcq.statuses(10) == [Status.SUCCESS] * 10
         assert copy.data == data
     assert (run.status, run.findings) == (0, []), str(run)
     deltas.expect(resent_pkts=0, out_of_sequence=0, duplicate_request=0)
