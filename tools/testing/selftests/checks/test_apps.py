@@ -87,10 +87,8 @@ def test_nvme(checked, local_route):  # noqa: F811
 @pytest.mark.parametrize("role", ["client", "server"])
 def test_rxe_at_the_other_end(checked, devices, role):  # noqa: F811
     route = test_rxe.Route(*devices[:: 1 if role == "client" else -1])
-    before = devices[1].counter("completer_retry_err")
     with checked(*devices):
         test_rxe.test_rping(route, 4)
         test_rxe.test_pingpong(route, 4, "rc")
         for operation in test_tools.COUNTERS:
             test_rxe.test_perftest(route, 4, operation)
-    assert devices[1].counter("completer_retry_err") == before

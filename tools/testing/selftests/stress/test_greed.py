@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 from stress.forms import LONG, SHORT, short_only
 from support import native
-from support.command import Process
+from support.command import AS_NOBODY, Process
 from support.device import gid_of
 from support.memory import table
 
 MIB = 1 << 20
-AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 
 
 def forms(name, short, long):

@@ -129,8 +129,12 @@ impl Member {
 
     /// Returns when the process's newest request may start, unless that is of QP `ordinal`.
     pub(super) fn rang_after(&self, ordinal: u32) -> Option<Time> {
-        let (newest, due) = &self.tempo.newest;
-        (peek(newest) != ordinal).then(|| Time(peek(due)))
+        (peek(&self.tempo.newest.0) != ordinal).then(|| self.newest_due())
+    }
+
+    /// Returns when the process's newest request may start.
+    pub(super) fn newest_due(&self) -> Time {
+        Time(peek(&self.tempo.newest.1))
     }
 
     /// Notes a new region. Indices are handed out in a cycle, so a free one between the member's

@@ -415,7 +415,10 @@ impl Sends {
     /// Keeps the completion of the newest request back, if the schedule says so.
     pub(crate) fn hold(&mut self, checks: &Checks, index: u32, completion: Completion) -> bool {
         let newest = index.wrapping_add(1) == self.admitted && checks.member.is_checked();
-        let wait = checks.schedule.hold(index).filter(|_| newest);
+        let wait = checks
+            .schedule
+            .hold(index, completion.byte_len)
+            .filter(|_| newest);
         self.held = wait.map(|wait| (index, completion, Time(system::now()).after(wait)));
         self.held.is_some()
     }

@@ -32,6 +32,7 @@ use roxe_proto::schedule::Schedule;
 
 /// How long completions may wait unpolled in a CQ that was armed after they came.
 const UNPOLLED_MS: u32 = 2000;
+const SETTLE_NS: u64 = 50_000_000;
 const NAP: Delta = Delta::from_micros(200);
 
 #[pin_data]
@@ -69,9 +70,19 @@ impl Wakeup {
     /// Waits a while for a completion, which then falls between the program's poll and its arming.
     pub(crate) fn linger(&self) {
         let linger = self.schedule.linger(self.armings.fetch_add(1, Relaxed));
-        let end = system::now().saturating_add(linger.unwrap_or(0));
+        let end = Time(system::now()).after(linger.unwrap_or(0));
+        self.sleep(end, || self.queue.is_empty());
+    }
+
+    /// Lets the requests finish that the schedule holds back, before a resize. rdma-core's own test
+    /// shrinks a CQ right after its posts, and counts on a refusal.
+    pub(crate) fn settle(&self) {
+        self.sleep(self.member.newest_due().after(SETTLE_NS), || true);
+    }
+
+    fn sleep(&self, end: Time, goes_on: impl Fn() -> bool) {
         let waits = || self.member.is_checked() && !current!().signal_pending();
-        while system::now() < end && self.queue.is_empty() && waits() {
+        while Time(system::now()) < end && goes_on() && waits() {
             fsleep(NAP);
         }
     }

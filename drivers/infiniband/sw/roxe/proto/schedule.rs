@@ -93,9 +93,12 @@ impl Schedule {
         }
     }
 
-    /// Returns how long a request's completion is held back: enough for a reply to pass it.
-    pub fn hold(&self, request: u32) -> Option<u64> {
-        self.mostly(Choice::Hold, request).map(Self::round_trip)
+    /// Returns how long the completion of a request of `len` bytes is held back: enough for a reply
+    /// of that length to pass it, even under emulation.
+    pub fn hold(&self, request: u32, len: u32) -> Option<u64> {
+        let copying = u64::from(len.min(1 << 17)).saturating_mul(100);
+        let hold = |patience| Self::round_trip(patience).saturating_add(copying);
+        self.mostly(Choice::Hold, request).map(hold)
     }
 
     fn round_trip(patience: u64) -> u64 {

@@ -74,6 +74,7 @@ impl<D: Device> rdma::Cq<D> for Cq {
                 .limits
                 .shape(Kind::Completion, [entries, 0, 0], self.wakeup.is_some())?;
         let (ring, offer) = context::announce_ring(user, shape)?;
+        self.wakeup.as_ref().inspect(|wakeup| wakeup.settle());
         let mut current = self.offer.lock();
         self.queue.replace_ring(ring, entries)?;
         *current = Some(offer);
