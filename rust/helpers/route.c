@@ -45,6 +45,16 @@ wait_queue_head_t *roxe_sk_sleep(struct sock *sk)
 	return sk_sleep(sk);
 }
 
+bool roxe_fib4_has_custom_rules(const struct net *net)
+{
+	return fib4_has_custom_rules(net);
+}
+
+bool roxe_fib6_has_custom_rules(const struct net *net)
+{
+	return fib6_has_custom_rules(net);
+}
+
 dscp_t roxe_inet_dsfield_to_dscp(u8 dsfield)
 {
 	return inet_dsfield_to_dscp(dsfield);

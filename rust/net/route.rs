@@ -80,8 +80,15 @@ impl Route {
         let _section = rcu::read_lock();
         // SAFETY: By the safety requirements. `_section` holds the netdev of a route that we hold.
         unsafe {
+            // A policy rule, such as a VRF's, may ask for the netdev.
+            let has_rules = match flow.is_ipv6() {
+                true => bindings::roxe_fib6_has_custom_rules(net),
+                false => bindings::roxe_fib4_has_custom_rules(net),
+            };
             let serves = |(route, local): &(Self, bool)| {
-                *local || (*layout::dst_dev(route.dst.as_ptr())).ifindex as u32 == flow.ifindex
+                *local
+                    || (!has_rules
+                        && (*layout::dst_dev(route.dst.as_ptr())).ifindex as u32 == flow.ifindex)
             };
             let free = (!scoped).then(|| Self::look_up(net, flow, 0)).flatten();
             let found = free

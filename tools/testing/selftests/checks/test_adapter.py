@@ -9,7 +9,6 @@ from faults.rules import Rules
 from support.names import State, Status
 from support.requests import fetch_add, pattern, read, send, write
 from support.verbs import Cq, Host, Qp, Srq, join, refused
-from wire.traffic import keep_order
 
 
 @pytest.fixture
@@ -90,17 +89,6 @@ def test_fault_rules_work_on_a_checked_qp(checked, device):
         assert a.scq.statuses(3) == [Status.SUCCESS, Status.REM_ACCESS_ERR, Status.WR_FLUSH_ERR]
     finally:
         rules.clear()
-
-
-@pytest.fixture
-def route(shared_routes, lab, path):
-    """A route that keeps packets in order, since one that is overtaken costs a retry."""
-    if path != "wire":
-        return shared_routes.get(path)
-    route = lab.wire()
-    for device in (route.client, route.server):
-        keep_order(device.netdev)
-    return route
 
 
 def test_a_checked_responder_costs_its_peer_no_retry(route, client):

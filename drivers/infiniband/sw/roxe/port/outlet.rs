@@ -14,6 +14,7 @@ use roxe_kernel::net::{
 /// The bounds of the limit, in bytes of memory.
 const LEAST: u32 = 8 << 10;
 const MOST: u32 = 384 << 10;
+const WITH_ACKS: u32 = 500 << 10;
 /// The first limit, where there is a qdisc.
 const FIRST: u32 = 24 << 10;
 /// How long half of the limit should take to leave.
@@ -75,7 +76,7 @@ impl Outlet {
 
     /// Returns since when the QP has waited, if it may not send now. It is then woken.
     ///
-    /// A packet with no payload, such as an ACK, waits only at the highest limit.
+    /// A packet with no payload, such as an ACK, waits only beyond any limit.
     #[inline]
     pub(super) fn is_full(&self, payload: bool) -> Option<Time> {
         let (limit, queued) = (&self.0.waiter, self.0.queued());
@@ -83,7 +84,7 @@ impl Outlet {
         let has_room = if payload {
             queued < bytes && since == 0
         } else {
-            queued < MOST
+            queued < WITH_ACKS
         };
         if has_room {
             return None;

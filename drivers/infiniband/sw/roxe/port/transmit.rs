@@ -215,7 +215,13 @@ impl<'a, S: Sender> Transmitter<'a, S> {
                 dispatch(self, next)?;
             }
         }
-        if !run.followed || purpose != Purpose::Several {
+        // Only packets of this run can be kept if the queue refuses the batch.
+        let open = self.batch.as_ref().map_or(0, |open| open.layout.size());
+        let large = |outlet: &Outlet| u32::from(open) > outlet.batch() / 4;
+        if !run.followed
+            || purpose != Purpose::Several
+            || self.wire.outlet.as_ref().is_some_and(large)
+        {
             return dispatch(self, whole.packets);
         }
         *gone = whole.packets;
