@@ -315,7 +315,11 @@ impl Requester {
         match request.work {
             Work::Message(body) => {
                 let limit = self.pace(host, limit)?;
-                return self.next_run(&request, body, limit).map(Step::Send);
+                let run = self.next_run(&request, body, limit);
+                if matches!(run, Err(Wait::Window)) && !limit.direct {
+                    self.window.fill();
+                }
+                return run.map(Step::Send);
             }
             Work::Invalid(cause) => self.refuse(host, self.next.index, cause),
             Work::Local(KeyChange::Invalidate(_)) if fresh && self.acked != self.next => {

@@ -97,7 +97,7 @@ fn cnps_cut_the_window_once_for_what_is_in_flight() {
     assert_eq!(window(&qp), 179);
     qp.feed(&[ack(255)]);
     assert!(notify(&mut qp));
-    assert!((120..=125).contains(&window(&qp)));
+    assert_eq!(window(&qp), 125);
     assert_eq!(qp.count(Counter::ResentPackets), 0);
 }
 
@@ -106,9 +106,9 @@ fn resend_is_spread_over_a_round_trip() {
     let mut qp = streaming(0);
     round(&mut qp, 10 * MILLISECOND);
     let first = qp.feed(&[aeth(256, Syndrome::Sequence)]).len();
-    assert_eq!((window(&qp), first), (408, 41));
+    assert_eq!((window(&qp), first), (409, 41));
     let later: usize = (0..9).map(|_| qp.wait(MILLISECOND).len()).sum();
-    assert!((400..=408).contains(&(first + later)), "{later}");
+    assert!((400..=409).contains(&(first + later)), "{later}");
 }
 
 #[test]

@@ -71,6 +71,21 @@ fn repeats_end_where_their_pieces_did_although_the_window_has_changed() {
 }
 
 #[test]
+fn window_with_room_for_one_and_a_half_reads_grows() {
+    let mut qp = Qp::new(RC);
+    for _ in 0..12 {
+        qp.send(Body::Read(remote(120 * 256)), 120 * 256);
+    }
+    qp.output();
+    qp.requester.congested(&mut qp.host);
+    let narrowed = qp.requester.snapshot().window;
+    for start in (0..1200).step_by(120) {
+        qp.feed(&data(start..start + 120, start + 120));
+    }
+    assert!(qp.requester.snapshot().window > narrowed + 4);
+}
+
+#[test]
 fn response_that_runs_past_its_piece_is_bad() {
     let mut qp = reading(300, 1);
     qp.output();

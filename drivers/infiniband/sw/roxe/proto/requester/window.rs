@@ -119,6 +119,11 @@ impl Window {
         }
     }
 
+    /// Notes that the window holds a request back. It is then in full use, whatever room is left.
+    pub(super) fn fill(&mut self) {
+        self.flight = self.flight.max(self.packets);
+    }
+
     /// Notes that `count` more packets are answered, and that `flight` remain.
     #[inline]
     pub(super) fn answered(&mut self, count: u32, flight: u32, now: impl FnOnce() -> Time) {
