@@ -107,6 +107,26 @@ fn stale_data_before_the_answer_to_a_repeat_uses_no_retries() {
 }
 
 #[test]
+fn no_more_stale_data_than_was_asked_for_holds_the_timer_off() {
+    let mut qp = reading(10, 1);
+    qp.output();
+    for _ in 0..200 {
+        qp.feed(&data(1..2, 10));
+        qp.wait(TIMEOUT / 2);
+    }
+    assert_eq!(qp.statuses(), [Status::RetryExceeded]);
+}
+
+#[test]
+fn late_copy_of_a_read_cancels_no_later_reply() {
+    let mut qp = Qp::new(RC);
+    let read = Body::Read(qp.zeros(512));
+    qp.feed(&[only(0, read, 0)]);
+    let responses = qp.feed(&[only(2, read, 0), only(0, read, 0)]);
+    assert_eq!(psns(&responses), [0, 1, 2, 3]);
+}
+
+#[test]
 fn repeat_takes_the_place_of_all_that_the_responder_still_had_to_send() {
     let mut qp = Qp::new(RC);
     let source = qp.zeros(4 * 256);

@@ -205,8 +205,7 @@ impl Requester {
         // The peer is there, so losses during a long wait for it must not add up.
         self.retries = self.config.retry_cnt;
         self.window.refused();
-        self.rewind();
-        self.recovering = true;
+        self.go_back();
         (self.timer, self.due) = (Timer::Rnr, host.now().after(time::rnr_wait(timer)));
         Ok(())
     }

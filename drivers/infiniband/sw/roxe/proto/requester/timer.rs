@@ -109,15 +109,21 @@ impl Requester {
         }
         self.losses.0 = self.losses.0.saturating_sub(Losses::PER_EARLY_RESEND);
         host.count(Counter::EarlyResends, 1);
-        self.rewind();
-        self.recovering = true;
+        self.go_back();
     }
 
     /// Notes READ data that is of no use. The awaited answer may be queued behind more of it.
     pub(super) fn hear_stale_data(&mut self) {
-        if matches!(self.timer, Timer::Ack | Timer::Early) {
+        if self.window.take_stale() && matches!(self.timer, Timer::Ack | Timer::Early) {
             self.timer = Timer::Restart;
         }
+    }
+
+    /// Begins a resend at the oldest unacknowledged PSN.
+    pub(super) fn go_back(&mut self) {
+        self.window.abandon(self.frontier.psn.since(self.acked.psn));
+        self.rewind();
+        self.recovering = true;
     }
 
     /// Acts on a loss that a NAK or an implied NAK reports.
@@ -138,7 +144,6 @@ impl Requester {
         self.retries = retries;
         host.count(reason, 1);
         host.count(Counter::Retries, 1);
-        self.rewind();
-        self.recovering = true;
+        self.go_back();
     }
 }

@@ -27,8 +27,10 @@ pub(super) struct Window {
     /// The round trip, smoothed, or 0 before the first is measured.
     round_trip: u32,
     shortest: u32,
-    /// For how long the window has been full since the last cut.
-    calm: u32,
+    /// The milliseconds for which the window has been full since the last cut.
+    calm: u16,
+    /// The most answers that can still come from before the last resend.
+    stale: u16,
 }
 
 fn narrow(packets: u32) -> u16 {
@@ -60,6 +62,7 @@ impl Window {
             round_trip: 0,
             shortest: u32::MAX,
             calm: 0,
+            stale: 0,
         }
     }
 
@@ -163,8 +166,8 @@ impl Window {
         }
 
         // In `calm` seconds CUBIC gains 0.4 times their cube. This is its slope, for one round.
-        self.calm = self.calm.saturating_add(sample);
-        let millis = u64::from(self.calm / 1000);
+        self.calm = self.calm.saturating_add(narrow(sample / 1000));
+        let millis = u64::from(self.calm);
         let cubic = millis.saturating_pow(2).saturating_mul(sample.into()) / 3_255_000_000;
         // Behind a queue, the slower of several senders gains the more.
         let linear = match self.sees_queue() {
@@ -209,6 +212,18 @@ impl Window {
     /// The peer had no receive. That wastes a window too, but says nothing about the path.
     pub(super) fn refused(&mut self) {
         self.packets = (self.packets / 2).max(Self::MIN);
+    }
+
+    /// A resend takes the place of the `flight` packets that are in flight.
+    pub(super) fn abandon(&mut self, flight: u32) {
+        self.stale = narrow(flight);
+    }
+
+    /// Counts an answer that is of no use, and returns whether it can be one of theirs.
+    pub(super) fn take_stale(&mut self) -> bool {
+        let left = self.stale.checked_sub(1);
+        self.stale = left.unwrap_or(0);
+        left.is_some()
     }
 
     /// What is in flight will be sent again, so its answer cannot be timed.

@@ -111,8 +111,9 @@ impl<S: DerefMut<Target = [Reply]>> Replies<S> {
 
     /// Sends the newest reply that covers `psn` again from there, if `restart` agrees.
     ///
-    /// The peer has gone back, and will ask for the later replies again too. What is left of those
-    /// would only stand in the way, or look like another gap.
+    /// A request from within a READ is no mere copy of the original: the peer has gone back, and
+    /// will ask for the later replies again too. What is left of those would only stand in the
+    /// way, or look like another gap.
     fn restart(&mut self, psn: Psn, restart: impl FnOnce(&mut Reply, u32) -> bool) -> bool {
         for age in 1..=self.slots.len() {
             let Some(reply) = self.aged(age) else { break };
@@ -124,8 +125,9 @@ impl<S: DerefMut<Target = [Reply]>> Replies<S> {
                 break;
             }
             (reply.next, reply.pending, reply.first) = (psn, true, true);
+            let cancelled = if psn == reply.psn { 0..0 } else { 1..age };
             self.reach = self.reach.max(age);
-            for later in 1..age {
+            for later in cancelled {
                 if let Some(reply) = self.aged(later) {
                     reply.pending = false;
                 }
