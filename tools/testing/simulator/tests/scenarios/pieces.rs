@@ -71,6 +71,21 @@ fn repeats_end_where_their_pieces_did_although_the_window_has_changed() {
 }
 
 #[test]
+fn window_with_room_for_one_and_a_half_reads_grows() {
+    let mut qp = Qp::new(RC);
+    for _ in 0..12 {
+        qp.send(Body::Read(remote(120 * 256)), 120 * 256);
+    }
+    qp.output();
+    qp.requester.congested(&mut qp.host);
+    let narrowed = qp.requester.snapshot().window;
+    for start in (0..1200).step_by(120) {
+        qp.feed(&data(start..start + 120, start + 120));
+    }
+    assert!(qp.requester.snapshot().window > narrowed + 4);
+}
+
+#[test]
 fn response_that_runs_past_its_piece_is_bad() {
     let mut qp = reading(300, 1);
     qp.output();
@@ -89,6 +104,26 @@ fn stale_data_before_the_answer_to_a_repeat_uses_no_retries() {
     }
     qp.feed(&data(0..100, 100));
     assert_eq!(qp.statuses(), [OK]);
+}
+
+#[test]
+fn no_more_stale_data_than_was_asked_for_holds_the_timer_off() {
+    let mut qp = reading(10, 1);
+    qp.output();
+    for _ in 0..200 {
+        qp.feed(&data(1..2, 10));
+        qp.wait(TIMEOUT / 2);
+    }
+    assert_eq!(qp.statuses(), [Status::RetryExceeded]);
+}
+
+#[test]
+fn late_copy_of_a_read_cancels_no_later_reply() {
+    let mut qp = Qp::new(RC);
+    let read = Body::Read(qp.zeros(512));
+    qp.feed(&[only(0, read, 0)]);
+    let responses = qp.feed(&[only(2, read, 0), only(0, read, 0)]);
+    assert_eq!(psns(&responses), [0, 1, 2, 3]);
 }
 
 #[test]
