@@ -149,7 +149,7 @@ def test_rping_both_ways(guests, captures, setting, model, ip):
 
     def serve(guest, _):
         guest.run(f"""
-            {rping} -s -a {guest.address(nic, ip)} >/dev/null &
+            {rping} -s -a {guest.address(nic, ip)} &>/dev/null &
             until rdma resource show cm_id | grep -q 'LISTEN.*:{port} '; do kill -0 $!; done""")
 
     on_both(guests, serve)
