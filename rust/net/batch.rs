@@ -87,7 +87,8 @@ pub(super) unsafe fn route_takes(dst: *mut bindings::dst_entry) -> bool {
 }
 
 /// Returns whether the stack must split a batch, although its route's netdev would. The ICRC covers
-/// the IPv4 ID, and nothing says that hardware counts that up as the stack does.
+/// the IPv4 ID, and nothing says that hardware counts that up as the stack does. QEMU's igb even
+/// sends an IPv6 batch whole.
 ///
 /// # Safety
 ///
@@ -130,7 +131,7 @@ pub(super) unsafe fn declare(
         ((*udp).len, (*udp).check) = (len.to_be(), !sum);
 
         // The stack itself splits a batch whose checksum no device is asked for.
-        let summed = match !ipv6 && distrusts(dst) {
+        let summed = match distrusts(dst) {
             true => bindings::CHECKSUM_NONE,
             false => bindings::CHECKSUM_PARTIAL,
         };

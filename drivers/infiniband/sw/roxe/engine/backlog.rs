@@ -15,7 +15,7 @@ use crate::{
     prelude::*, //
 };
 
-/// More than an outlet lets a QP of this host have under way. Beyond that, a reliable peer resends.
+/// Beyond that many, a reliable peer resends.
 const MAX_PACKETS: usize = 512;
 
 /// A packet, its payload, and its place within the device's limit.
