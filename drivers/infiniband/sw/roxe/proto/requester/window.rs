@@ -44,7 +44,7 @@ impl Window {
     /// The threshold until the first cut.
     const UNCUT: u16 = u16::MAX;
     const MAX_BURST: u32 = 64;
-    /// Doubling ends at a delay as long as the path, within these. Busy hosts add some too.
+    /// Doubling ends at a delay of half the path, within these. Busy hosts add some too.
     const MIN_NOISE: u32 = 3000;
     const MAX_NOISE: u32 = 10_000;
     /// A longer wait was for the peer, and not for the path.
@@ -107,7 +107,9 @@ impl Window {
 
     fn doubles(&self) -> bool {
         match self.threshold {
-            Self::UNCUT => self.delay() <= self.shortest.clamp(Self::MIN_NOISE, Self::MAX_NOISE),
+            Self::UNCUT => {
+                self.delay() <= (self.shortest / 2).clamp(Self::MIN_NOISE, Self::MAX_NOISE)
+            }
             threshold => self.packets < threshold,
         }
     }
