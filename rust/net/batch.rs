@@ -103,7 +103,10 @@ unsafe fn distrusts(dst: *mut bindings::dst_entry) -> bool {
     }
 }
 
-/// Declares what follows the UDP header of an skb to be datagrams of `size` bytes.
+/// Declares what follows the UDP header of an skb to be datagrams of `size` bytes, or else one.
+///
+/// Each gets a checksum, as segmentation demands. So must a single packet between batches: the
+/// peer's GRO lets one without overtake those that it holds.
 ///
 /// # Safety
 ///
@@ -113,7 +116,7 @@ pub(super) unsafe fn declare(
     skb: *mut bindings::sk_buff,
     dst: *mut bindings::dst_entry,
     ipv6: bool,
-    size: NonZeroU16,
+    size: Option<NonZeroU16>,
 ) {
     // SAFETY: By the safety requirements the skb is ours alone and shorter than 64 KiB, and its
     // head has both headers, aligned by the headroom.
@@ -131,7 +134,7 @@ pub(super) unsafe fn declare(
         ((*udp).len, (*udp).check) = (len.to_be(), !sum);
 
         // The stack itself splits a batch whose checksum no device is asked for.
-        let summed = match distrusts(dst) {
+        let summed = match size.is_some() && distrusts(dst) {
             true => bindings::CHECKSUM_NONE,
             false => bindings::CHECKSUM_PARTIAL,
         };
@@ -140,6 +143,7 @@ pub(super) unsafe fn declare(
         let place = offset_of!(bindings::udphdr, check) as u16;
         layout::set_checksum_place(headers, headers.transport_header, place);
 
+        let Some(size) = size else { return };
         let (shared, payload) = (shared_info(skb), len.wrapping_sub(UDP_HEADER_LEN));
         (*shared).gso_type = bindings::ROXE_SKB_GSO_UDP_L4;
         (*shared).gso_size = size.get();

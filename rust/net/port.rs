@@ -144,8 +144,8 @@ impl Port {
         // valid until the skb has its own reference, and the namespace for the read-side section.
         let status = unsafe {
             address(skb, dst.as_ptr(), flow);
-            if let Some(size) = batch {
-                batch::declare(skb, dst.as_ptr(), ipv6, size);
+            if batch.is_some() || batch::route_takes(dst.as_ptr()) {
+                batch::declare(skb, dst.as_ptr(), ipv6, batch);
             }
             match ipv6 {
                 true => bindings::ip6_local_out(routes.net(), no_socket, skb),

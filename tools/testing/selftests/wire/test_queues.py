@@ -193,6 +193,16 @@ def test_writes_behind_a_long_queue_cause_no_resend(jumbo):
         assert_no_resend(jumbo, "write_bw", "-s", 64 * KIB, "-n", 400)
 
 
+def test_a_stream_of_writes_leaves_room_for_read_responses(jumbo):
+    with hosts(jumbo) as (client, server), shaped(jumbo.client.netdev, 50, "pfifo limit 1000"):
+        qp, other = join(Qp(client), Qp(server), path_mtu=MTU_4096, timeout=20)
+        mine, theirs = client.memory(8 * MIB), server.memory(8 * MIB)
+        fetch = read(server.memory(64 * KIB), client.memory(64 * KIB))
+        qp.post(write(mine, theirs))
+        other.do(fetch)
+        assert qp.scq.poll() == []
+
+
 def test_equal_routes_share_the_qps(lab):
     near, far = lab.veth(lab.netns(), lab.netns())
     device, macs = lab.link(near), {"02:00:00:00:00:01", "02:00:00:00:00:02"}
@@ -267,6 +277,21 @@ def test_batches_cross_the_stack_at_both_ends_of_a_nic(nics):
             exchange(nics, ip, size=MIB + 1)
         assert min(ratios) > 4, f"IPv{ip}"
     assert deltas["rx_icrc_encapsulated"] == 0
+
+
+def test_gro_keeps_single_packets_and_batches_in_order(nics):
+    deltas = nics.deltas()
+    for ip in (4, 6):
+        with hosts(nics, ip) as (client, server):
+            qp, _ = join(Qp(client), Qp(server), timeout=20)
+            # The qdisc lets them go at once, so that one poll of the peer sees them all.
+            at(nics.client.netdev, "tc qdisc replace dev DEV root plug limit 1000000")
+            for size in (8 * KIB, 64) * 2:
+                qp.post(write(client.memory(size), server.memory(size)))
+            release(nics.client.netdev)
+            assert {qp.scq.next().status for _ in range(4)} == {Status.SUCCESS}
+            at(nics.client.netdev, "tc qdisc del dev DEV root")
+    assert deltas["out_of_sequence"] == deltas["resent_pkts"] == 0
 
 
 def test_a_nic_splits_batches_into_valid_roce(lab):
