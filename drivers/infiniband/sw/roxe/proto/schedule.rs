@@ -94,9 +94,9 @@ impl Schedule {
     }
 
     /// Returns how long the completion of a request of `len` bytes is held back: enough for a reply
-    /// of that length to pass it, even under emulation.
+    /// of that length to pass it, even under emulation and from a peer that must wait for a CPU.
     pub fn hold(&self, request: u32, len: u32) -> Option<u64> {
-        let copying = u64::from(len.min(1 << 17)).saturating_mul(100);
+        let copying = u64::from(len.clamp(1 << 16, 1 << 17)).saturating_mul(100);
         let hold = |patience| Self::round_trip(patience).saturating_add(copying);
         self.mostly(Choice::Hold, request).map(hold)
     }
