@@ -1,12 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The send side of a QP.
-//!
-//! On the direct route it drives both directions. Holding its own lock and its peer's receive lock,
-//! it hands over a run and then collects the responses, READ data included. So a READ is charged to
-//! whoever asked for it, and cannot time out while its responder waits for a worker.
 
 mod checked;
+mod direct;
 mod host;
 mod stream;
 
@@ -23,7 +20,6 @@ use super::{
         Receiver, //
     },
     modify::Prepared,
-    receive::RecvSide,
     turn::{
         Due,
         Peer,
@@ -443,93 +439,6 @@ impl SendSide {
     fn refuse(&mut self, turn: &Turn<'_>, index: u32, cause: Cause) -> Result<(), Stop> {
         let host = &mut self.requests.host(turn);
         self.requester.refuse(host, index, cause);
-        Ok(())
-    }
-
-    /// Hands a run of requests to a QP of this device, and collects the responses.
-    fn hand_over(
-        &mut self,
-        turn: &Turn<'_>,
-        outgoing: &Outgoing,
-        packet: &Packet,
-        peer: Option<&Turn<'_>>,
-    ) -> Result<(), Stop> {
-        let (qp, packets) = (turn.qp, packet.run.packets);
-        turn.spend(1, packet.run.len);
-        let Some(peer) = peer else {
-            let port = turn.port().stats(turn.bh);
-            turn.stats.direct(&port, packet, packets, self.mtu);
-            port.add(Counter::DropUnknownQp, packets);
-            self.sent(turn, outgoing, packets);
-            return Ok(());
-        };
-
-        let recv = &mut *peer.qp.recv.lock(turn.bh);
-        let (fetched, memory) = (&self.requests.fetched, turn.memory(qp.domain));
-        let payload = fetched.payload(outgoing.index, outgoing.offset, memory);
-        let followed = || qp.queues.sq.posted_since(outgoing.index) > 1;
-        let (sent, pause) = recv.take_run(
-            peer,
-            (packet, &payload),
-            self.mtu,
-            &mut self.route,
-            followed,
-        );
-        turn.stats.direct(&peer.stats, packet, sent, self.mtu);
-        self.sent(turn, outgoing, sent);
-        match qp.service {
-            Service::Rc if recv.is_connected_to(peer, qp.number) => {
-                self.collect(turn, peer, recv)?
-            }
-            // The responses belong to the QP that the responder is connected to, whoever has asked.
-            Service::Rc if recv.respond(peer) == Err(Stop::Worker) => peer.owe(Due::Turn),
-            _ => {}
-        }
-        let Some(until) = pause else { return Ok(()) };
-        turn.wake_at(until);
-        Err(Stop::Requester(Wait::Response))
-    }
-
-    /// Calls `act` with the peer's receive side, if that is of this device and connected to the QP.
-    fn with_responder<'a, R>(
-        &mut self,
-        turn: &Turn<'a>,
-        peer: &mut Peer<'a>,
-        act: impl FnOnce(&mut Self, &Turn<'a>, &mut RecvSide) -> R,
-    ) -> Result<Option<R>, Stop> {
-        let local = |path: &mut Path| turn.port().gids.is_local(path).then_some(path.qp);
-        let number = self.path.as_mut().and_then(local);
-        let peer = number.map_or(Ok(None), |number| peer.get(turn, number))?;
-        Ok(peer.and_then(|peer| {
-            let recv = &mut *peer.qp.recv.lock(turn.bh);
-            let connected = recv.is_connected_to(peer, turn.qp.number);
-            connected.then(|| act(self, peer, recv))
-        }))
-    }
-
-    /// Takes all responses that the peer has ready.
-    fn collect(
-        &mut self,
-        turn: &Turn<'_>,
-        peer: &Turn<'_>,
-        recv: &mut RecvSide,
-    ) -> Result<(), Stop> {
-        let qp = turn.qp;
-        if peek(&qp.collects_from) != peer.qp.number.get() {
-            qp.collects_from.store(peer.qp.number.get(), Relaxed);
-        }
-        recv.hand_over(peer, turn, |packet, payload| {
-            if !turn.admits(packet, self.path.as_ref()) {
-                return packet.run.packets;
-            }
-            let mut host = self.requests.host_for(turn, payload);
-            let taken = self.requester.receive(&mut host, &packet.run);
-            turn.stats.add(Counter::Responses, taken);
-            taken
-        })?;
-        if peek(&qp.responses_wait) {
-            qp.responses_wait.store(false, Relaxed);
-        }
         Ok(())
     }
 
