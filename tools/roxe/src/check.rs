@@ -145,9 +145,10 @@ mod tests {
     fn parse(line: &[u8]) -> Option<Check> {
         let line = [b"roxe check ", line].concat();
         let words = line.split(|&byte| byte == b' ');
-        let Roxe::Check(check) =
-            Roxe::try_parse_from(words.map(|word| OsString::from_vec(word.into()))).ok()?;
-        Some(check)
+        match Roxe::try_parse_from(words.map(|word| OsString::from_vec(word.into()))) {
+            Ok(Roxe::Check(check)) => Some(check),
+            _ => None,
+        }
     }
 
     #[test]

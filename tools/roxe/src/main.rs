@@ -12,6 +12,7 @@ mod failure;
 mod finding;
 mod process;
 mod scope;
+mod status;
 mod terminal;
 
 use clap::Parser;
@@ -21,6 +22,7 @@ use std::ffi::c_int;
 #[command(version, about, after_help = "The manual page is roxe(1).")]
 enum Roxe {
     Check(check::Check),
+    Status(status::Status),
 }
 
 #[cfg_attr(not(test), no_mangle)]
@@ -28,6 +30,7 @@ extern "C" fn main() -> c_int {
     terminal::reserve_closed_streams();
     let result = match Roxe::try_parse() {
         Ok(Roxe::Check(check)) => check.execute(),
+        Ok(Roxe::Status(status)) => status.execute(),
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { failure::OWN } else { 0 })

@@ -31,7 +31,7 @@ pub fn say(line: &str) {
 /// Prints a line and paragraphs below it, in one write, so that other output cannot part them.
 pub fn explain(line: &str, paragraphs: &[String]) {
     // With nobody listening, the report and the exit status still tell.
-    let _ = stderr().write_all(lay_out(line, paragraphs).as_bytes());
+    let _ = stderr().write_all(lay_out(&format!("roxe: {line}"), paragraphs).as_bytes());
 }
 
 /// Returns "1 finding" or "2 findings".
@@ -39,8 +39,9 @@ pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-fn lay_out(line: &str, paragraphs: &[String]) -> String {
-    let mut text = format!("roxe: {}", escape(line));
+/// Returns a line, and the paragraphs wrapped and indented below it.
+pub fn lay_out(line: &str, paragraphs: &[String]) -> String {
+    let mut text = escape(line);
     for paragraph in paragraphs {
         let mut column = COLUMNS;
         for word in escape(paragraph).split(' ') {
@@ -76,7 +77,7 @@ mod tests {
     fn a_name_cannot_steer_the_terminal_or_forge_a_line() {
         assert_eq!(
             lay_out("é's\x1b[2J\nroxe: x:\u{9b}\u{202e}", &[]),
-            "roxe: é's\\u{1b}[2J\\nroxe: x:\\u{9b}\\u{202e}\n"
+            "é's\\u{1b}[2J\\nroxe: x:\\u{9b}\\u{202e}\n"
         );
     }
 
@@ -85,7 +86,7 @@ mod tests {
         let full = "x".repeat(74) + " y";
         assert_eq!(
             lay_out("head", &[format!("{full} z"), "next".into()]),
-            format!("roxe: head\n    {full}\n    z\n    next\n")
+            format!("head\n    {full}\n    z\n    next\n")
         );
     }
 }
