@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Processes: their ancestors, who may trace whom, and `SIGABRT`.
+//! Processes: their ancestors, who may trace whom, and the signals of a crash.
 
 use crate::{
     bindings,
@@ -54,6 +54,17 @@ pub fn find_ancestor<R>(find: impl FnMut(Id) -> Option<R>) -> Option<R> {
         }
     });
     ancestors.take(MAX_GENERATIONS).find_map(find)
+}
+
+/// Returns the signal that the current task is dying of, if that is one by which programs crash.
+pub fn crashing_by() -> Option<u32> {
+    use kernel::bindings::*;
+
+    let task = Task::current_raw();
+    // SAFETY: The current task is valid, and sets both fields itself as it exits.
+    let code = unsafe { ((*task).flags & PF_EXITING != 0).then(|| (*task).exit_code as u32)? };
+    let crashes = [SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGSYS];
+    Some(code & 0x7f).filter(|signal| crashes.contains(signal))
 }
 
 /// A process, with the credentials and the PID namespace that it had when this was made.

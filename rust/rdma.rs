@@ -18,6 +18,7 @@
 
 mod ah;
 mod context;
+mod context_events;
 mod counters;
 mod cq;
 mod device;
@@ -43,6 +44,7 @@ pub use self::{
         Pd,
         UserData, //
     },
+    context_events::ContextEvents,
     counters::{
         CounterName,
         CounterSet, //

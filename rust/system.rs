@@ -32,3 +32,13 @@ pub fn current_process() -> (u32, [u8; 16]) {
     unsafe { bindings::roxe_task_comm(comm.as_mut_ptr(), task.group_leader().as_ptr().cast()) };
     (task.tgid() as u32, comm)
 }
+
+/// Returns the ID by which the current process knows itself, and the name of the current thread.
+pub fn current_thread() -> (u32, [u8; 16]) {
+    let mut comm = [0; kernel::bindings::TASK_COMM_LEN as usize];
+    let task = kernel::current!();
+    // SAFETY: `comm` has the `TASK_COMM_LEN` bytes that the helper writes.
+    unsafe { bindings::roxe_task_comm(comm.as_mut_ptr(), task.as_ptr().cast()) };
+    let pid = task.active_pid_ns().map(|own| task.tgid_nr_ns(Some(own)));
+    (pid.unwrap_or(0) as u32, comm)
+}

@@ -24,3 +24,8 @@ bool roxe_backlog_is_scheduled(unsigned int cpu)
 {
 	return napi_is_scheduled(&per_cpu(softnet_data, cpu).backlog);
 }
+
+const void *roxe_default_async_file(struct ib_ucontext *context)
+{
+	return smp_load_acquire(&context->ufile->default_async_file);
+}

@@ -66,6 +66,42 @@ pub(crate) unsafe fn cq_user_handle(cq: *mut bindings::ib_cq) -> Option<u64> {
     }
 }
 
+/// Gives an event to the handler of one context's file of events, if it has that yet. May sleep.
+///
+/// The file's structure is private, but its handler lies within it and is on the device's list.
+///
+/// # Safety
+///
+/// `context` is valid, and `event` is one of its device that points at no object.
+pub(crate) unsafe fn tell_context(
+    context: *mut bindings::ib_ucontext,
+    event: &mut bindings::ib_event,
+) {
+    // SAFETY: A context's `ufile` outlives it, and holds its default file, which is one slab
+    // object, from when it is published. The semaphore keeps the list and its handlers as they are.
+    unsafe {
+        let (device, file) = (
+            (*context).device,
+            bindings::roxe_default_async_file(context),
+        );
+        let own = file.addr()..file.addr().saturating_add(kernel::bindings::ksize(file));
+        let (lock, head) = (
+            &raw mut (*device).event_handler_rwsem,
+            &raw mut (*device).event_handler_list,
+        );
+        bindings::down_read(lock);
+        let mut link = (*head).next;
+        while link != head {
+            let handler = kernel::container_of!(link, bindings::ib_event_handler, list);
+            if let Some(call) = (*handler).handler.filter(|_| own.contains(&handler.addr())) {
+                call(handler, event);
+            }
+            link = (*link).next;
+        }
+        bindings::up_read(lock);
+    }
+}
+
 /// Registers a link type, or fails with `EBUSY` if its name is taken.
 ///
 /// The core does not say whether it took the type, and unregistering one that it refused oopses.

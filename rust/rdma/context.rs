@@ -10,7 +10,8 @@ use super::{
         status,
         Object, //
     },
-    Device,
+    ContextEvents,
+    Device, //
 };
 use crate::bindings;
 use core::{
@@ -31,7 +32,7 @@ use kernel::{
 /// One open of the device by a process.
 pub trait Context<D: Device>: Sized + Send + Sync {
     /// Creates a context.
-    fn create(device: &Arc<D>) -> Result<Self>;
+    fn create(device: &Arc<D>, events: Arc<ContextEvents>) -> Result<Self>;
 
     /// Maps what the driver has offered at `page_offset`.
     fn mmap(&self, page_offset: usize, vma: &VmaNew) -> Result;
@@ -43,7 +44,17 @@ pub trait Pd<D: Device>: Sized + Send + Sync {
     fn create(device: &Arc<D>, user: Option<UserData<'_, D>>) -> Result<Self>;
 }
 
-pub(super) type ContextObject<D> = Object<bindings::ib_ucontext, <D as Device>::Context>;
+/// Revokes a context's events as it is dropped.
+pub(super) struct Revocation(Arc<ContextEvents>);
+
+impl Drop for Revocation {
+    fn drop(&mut self) {
+        self.0.revoke();
+    }
+}
+
+pub(super) type ContextObject<D> =
+    Object<bindings::ib_ucontext, (<D as Device>::Context, Revocation)>;
 pub(super) type PdObject<D> = Object<bindings::ib_pd, <D as Device>::Pd>;
 
 /// The driver's own part of a user's command.
@@ -68,7 +79,7 @@ impl<'a, D: Device> UserData<'a, D> {
     /// Returns the caller's context.
     pub fn context(&self) -> &'a D::Context {
         // SAFETY: By the invariant the command has a context, which outlives it.
-        unsafe { ContextObject::<D>::get(bindings::roxe_udata_context(self.raw.as_ptr())) }
+        &unsafe { ContextObject::<D>::get(bindings::roxe_udata_context(self.raw.as_ptr())) }.0
     }
 
     /// Returns what the provider sent.
@@ -110,10 +121,13 @@ unsafe extern "C" fn alloc_ucontext<D: Device>(
     context: *mut bindings::ib_ucontext,
     _: *mut bindings::ib_udata,
 ) -> c_int {
-    // SAFETY: By the contract.
+    // SAFETY: By the contract. The events are revoked if this fails, or else by `dealloc_ucontext`.
     unsafe {
         let device = device::data::<D>((*context).device);
-        ContextObject::<D>::create(context, || D::Context::create(device))
+        ContextObject::<D>::create(context, || {
+            let events = Revocation(ContextEvents::new(context)?);
+            Ok((D::Context::create(device, events.0.clone())?, events))
+        })
     }
 }
 
@@ -138,7 +152,11 @@ unsafe extern "C" fn mmap<D: Device>(
 ) -> c_int {
     let vma = vma.cast::<kernel::bindings::vm_area_struct>();
     // SAFETY: By the contract, and the VMA is being set up.
-    status(unsafe { ContextObject::<D>::get(context).mmap((*vma).vm_pgoff, VmaNew::from_raw(vma)) })
+    status(unsafe {
+        ContextObject::<D>::get(context)
+            .0
+            .mmap((*vma).vm_pgoff, VmaNew::from_raw(vma))
+    })
 }
 
 /// # Safety

@@ -267,7 +267,7 @@ unsafe extern "C" fn query_device<D: Device>(
     unsafe {
         let context = (!udata.is_null()).then(|| bindings::roxe_udata_file_context(udata));
         let context = context.and_then(|context| from_err_ptr(context).ok());
-        let context = context.map(|context| context::ContextObject::<D>::get(context));
+        let context = context.map(|context| &context::ContextObject::<D>::get(context).0);
         attributes.write(data::<D>(raw).attributes(context));
     }
     0

@@ -73,6 +73,26 @@ impl Links {
     }
 }
 
+/// Returns the report of an event, unless that is one which must point at an object.
+pub(super) fn device_event(
+    device: *mut bindings::ib_device,
+    event: Event,
+) -> Option<bindings::ib_event> {
+    let mut report = bindings::ib_event {
+        device,
+        event,
+        ..Default::default()
+    };
+    report.element.port_num = PORT;
+    let has_no_object = matches!(
+        event,
+        bindings::IB_EVENT_PORT_ACTIVE
+            | bindings::IB_EVENT_PORT_ERR
+            | bindings::IB_EVENT_DEVICE_FATAL
+    );
+    has_no_object.then_some(report)
+}
+
 /// An `ib_device`, registered or not.
 ///
 /// # Invariants
@@ -158,19 +178,7 @@ impl Link {
 
     /// Reports an event of the port or of the whole device, in any context.
     pub fn dispatch(&self, event: Event) {
-        let mut report = bindings::ib_event {
-            device: self.raw,
-            event,
-            ..Default::default()
-        };
-        report.element.port_num = PORT;
-        let has_no_object = matches!(
-            event,
-            bindings::IB_EVENT_PORT_ACTIVE
-                | bindings::IB_EVENT_PORT_ERR
-                | bindings::IB_EVENT_DEVICE_FATAL
-        );
-        if has_no_object {
+        if let Some(report) = device_event(self.raw, event) {
             // SAFETY: The device is registered, and the core copies the event.
             self.if_registered(|| unsafe { bindings::ib_dispatch_event(&report) });
         }

@@ -2,29 +2,30 @@
 
 //! `roxe check`: findings, an unkind schedule, and no gifts (`Documentation/checks.rst`).
 //!
-//! A [`Scope`] is one run of the command. Each context that joins it is a [`Member`], and each QP
+//! A [`Check`] is one run of the command. Each context that joins it is a [`Member`], and each QP
 //! of that has [`Checks`], with [`Sends`] under its send lock and [`Pauses`] under its receive
 //! lock. Other QPs have none of these, and pay one branch at each seam.
 
+mod check;
 mod finding;
 mod member;
 mod pauses;
-mod scope;
+mod report;
 mod sends;
 mod wakeup;
 
 pub(crate) use self::{
+    check::{
+        Check,
+        Settings, //
+    },
     finding::Subject,
     member::{
         Member,
         Membership, //
     },
     pauses::Pauses,
-    scope::{
-        Scope,
-        Scopes,
-        Settings, //
-    },
+    report::Report,
     sends::Sends,
     wakeup::Wakeup,
 };

@@ -3,11 +3,11 @@
 //! A device: it assembles the parts, and owns their life on a netdev.
 
 use crate::{
-    checks::Scopes,
     control,
     engine::Engine,
     port::Gids,
     prelude::*,
+    scopes::Scopes,
     stats,
     uapi,
     verbs,
@@ -146,7 +146,7 @@ impl rdma::Device for Device {
     }
 
     fn port_attributes(&self) -> ib::PortAttributes {
-        verbs::query::port(&self.engine.port)
+        verbs::query::port(&self.engine.port, &self.scopes)
     }
 
     fn netdev(&self) -> Option<ARef<NetDevice>> {

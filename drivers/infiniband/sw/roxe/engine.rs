@@ -12,6 +12,7 @@
 mod backlog;
 mod congestion;
 mod early;
+mod management;
 mod modify;
 mod qp;
 mod receive;
@@ -39,7 +40,10 @@ use crate::{
         Fifo,
         Owner, //
     },
-    faults::Rules,
+    faults::{
+        DeviceRules,
+        Selectable, //
+    },
     limits::Limits,
     memory::{
         Domain,
@@ -75,7 +79,7 @@ struct Packets {
 pub(crate) struct Engine {
     pub(crate) port: Arc<Port>,
     pub(crate) limits: Arc<Limits>,
-    pub(crate) rules: Arc<Rules>,
+    pub(crate) rules: Arc<DeviceRules>,
     pub(crate) qps: Arc<Table<Qp>>,
     pub(crate) keys: Arc<Table<Mkey>>,
     /// The address handles of users, which WQEs name by number.
@@ -101,7 +105,7 @@ impl Engine {
         let qps = Table::new(FIRST_QPN..=Qpn::MULTICAST.get().saturating_sub(1))?;
         let fifo = Fifo::new(link, workers, port.counters.port.clone())?;
         let engine = Self {
-            rules: Rules::new(port.clone())?,
+            rules: DeviceRules::new(port.clone())?,
             watchdog: Watchdog::new(qps.clone())?,
             keys: Table::new(1..=Key::MAX_INDEX)?,
             ahs: Table::new(1..=Key::MAX_INDEX)?,
@@ -126,7 +130,7 @@ impl Engine {
     /// Moves every QP but the management one to ERR, and reports the device as failed. May sleep.
     pub(crate) fn fail(&self) {
         for qp in self.qps.iter(false).filter(|qp| qp.number != Qpn::GSI) {
-            qp.if_in_use(|qp| qp.fail(None));
+            qp.if_in_use(&|qp| qp.fail(None));
             system::cond_resched();
         }
         self.port.link.dispatch(ib::IB_EVENT_DEVICE_FATAL);
@@ -144,6 +148,10 @@ impl Engine {
                 // One skb keeps the softirq for one turn, however many QPs it asks for READ data.
                 if core::mem::replace(&mut delivered, true) {
                     turn.end();
+                }
+                if turn.is_selected(Interest::Silence) {
+                    arrivals.take_alike(Mtu::MAX, |_, _| ());
+                    return false;
                 }
                 turn.set_link(skb.ifindex());
                 match arrivals.side() {

@@ -1,19 +1,34 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Fault injection: the rules of a device, and what they do to it.
+//! Fault injection: the rules of a device and of a scope, and what they do.
 //!
-//! Rules enter the driver at [`Rules::check_call`] and at the [`Hooks`] of each QP, and act on a
+//! Rules enter the driver at [`InForce::check_call`] and at the [`Hooks`] of each QP, and act on a
 //! QP through [`Target`].
 
+mod connections;
 mod held;
 mod hooks;
+mod list;
+mod scope;
 
-pub(crate) use self::hooks::{
-    Hooks,
-    Injection,
-    Verdict, //
+pub(crate) use self::{
+    hooks::{
+        Hooks,
+        Injection,
+        Verdict, //
+    },
+    list::{
+        Refusal,
+        Rules, //
+    },
+    scope::{
+        Listener,
+        ScopeRules,
+        Selectable, //
+    },
 };
 
+use self::connections::Connections;
 use crate::{
     port::{
         Port,
@@ -23,15 +38,17 @@ use crate::{
     queue::Queue, //
 };
 use roxe_proto::faults::{
-    self,
     Action,
-    Entry,
+    Caller,
     Occasion,
+    Ordinals,
     Subject, //
 };
 
 /// The QP that a rule acts on, during a turn that holds one of its locks.
 pub(crate) trait Target: Sender {
+    fn hooks(&self) -> &Hooks;
+
     /// Moves the QP to ERR, perhaps with an event.
     fn fail(&self, event: Option<ib::Event>);
 
@@ -41,29 +58,69 @@ pub(crate) trait Target: Sender {
     /// Has every QP of the device moved to ERR, and the device reported as failed.
     fn fail_device(&self);
 
+    /// Has a worker do what a rule of `scope` means for its other QPs and its contexts.
+    fn follow_up(&self, scope: Arc<ScopeRules>);
+
     /// Pays for a step of the turn, or returns `false` if that is over.
     fn step(&self) -> bool;
 }
 
-/// The fault rules. Unless they say otherwise, its methods work in any context.
+/// A device's own rules, which select anyone's QPs and calls.
 #[pin_data]
-pub(crate) struct Rules {
+pub(crate) struct DeviceRules {
+    pub(crate) list: Arc<Rules>,
     port: Arc<Port>,
-    /// The number of writes, each of which restarts `chance`. It moves under the lock.
-    epoch: Atomic<u32>,
-    /// The packets that all QPs hold back.
-    held: Atomic<u32>,
     #[pin]
-    entries: SpinLockIrq<KVVec<Entry>>,
-    /// Makes writes take turns. Only its holder adds or removes entries.
-    #[pin]
-    pub(crate) writer: Mutex<()>,
+    pub(crate) connections: Connections,
 }
 
-/// Returns the current process as the maker of `qp`, or as a caller.
-fn current_subject(qp: Option<Qpn>) -> Subject {
-    let (pid, comm) = system::current_process();
-    Subject { qp, pid, comm }
+impl DeviceRules {
+    pub(crate) fn new(port: Arc<Port>) -> Result<Arc<Self>> {
+        let rules = try_pin_init!(Self {
+            list: Rules::new(None)?,
+            port,
+            connections <- Connections::new()?,
+        });
+        Arc::pin_init(rules, GFP_KERNEL)
+    }
+
+    /// Takes the port down or lets it up, as the rules have it now. Works in any context.
+    pub(crate) fn follow_port(&self) {
+        let name = self.port.link.name();
+        (self.list).with_port_down(&name, |down| self.port.set_disabled(down));
+    }
+
+    /// Counts a hit that belongs to no QP.
+    pub(crate) fn note(&self, action: Action) {
+        self.port.count(Counter::InjectedFaults);
+        trace::fault(&self.port.link, 0, action.name());
+    }
+}
+
+/// What a rule does, and which rule that is.
+#[derive(Clone, Copy)]
+struct Hit {
+    action: Action,
+    id: u64,
+}
+
+/// The rules for one context, or for the kernel. Unless they say otherwise, its methods work in
+/// any context.
+#[derive(Clone)]
+pub(crate) struct InForce {
+    pub(crate) device: Arc<DeviceRules>,
+    /// The innermost scope.
+    pub(crate) scope: Option<Arc<ScopeRules>>,
+}
+
+fn current_caller() -> Caller {
+    let ((pid, comm), (own_pid, thread)) = (system::current_process(), system::current_thread());
+    Caller {
+        pid,
+        own_pid,
+        comm,
+        thread,
+    }
 }
 
 /// Returns the result that `action` gives a call.
@@ -74,70 +131,68 @@ fn call_result(action: Option<Action>) -> Result {
     }
 }
 
-impl Rules {
-    pub(crate) fn new(port: Arc<Port>) -> Result<Arc<Self>> {
-        let rules = pin_init!(Self {
-            port,
-            epoch: Atomic::new(0),
-            held: Atomic::new(0),
-            entries <- new_spinlock_irq!(KVVec::new(), "Rules::entries"),
-            writer <- new_mutex!(()),
-        });
-        Arc::pin_init(rules, GFP_KERNEL)
+impl InForce {
+    fn scopes(&self) -> impl Iterator<Item = &Arc<ScopeRules>> {
+        self.scope.iter().flat_map(ScopeRules::outwards)
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.entries.lock().len()
+    /// Returns the lists, in the order in which they may act.
+    fn lists(&self) -> impl Iterator<Item = &Arc<Rules>> {
+        let scopes = self.scopes().map(|scope| &scope.list);
+        Iterator::chain(scopes, [&self.device.list])
     }
 
-    pub(crate) fn get(&self, place: usize) -> Option<Entry> {
-        self.entries.lock().get(place).copied()
+    /// Returns whether a scope has its own view of the port down.
+    fn is_port_down(&self, device: &[u8]) -> bool {
+        (self.scope.as_ref()).is_some_and(|scope| scope.is_port_down(device))
     }
 
-    /// Keeps the first `kept` entries and adds `new`. May sleep.
-    pub(crate) fn install(&self, kept: usize, new: &[Entry]) -> Result {
-        let mut all = KVVec::with_capacity(kept.saturating_add(new.len()), GFP_KERNEL)?;
-        let mut entries = self.entries.lock();
-        for entry in Iterator::chain(entries.iter().take(kept), new) {
-            all.push_within_capacity(*entry)?;
-        }
-        self.epoch.fetch_add(1, Relaxed);
-        let _old = core::mem::replace(&mut *entries, all);
-        drop(entries);
-        Ok(())
+    fn decide(
+        &self,
+        subject: &Subject<'_>,
+        occasion: Occasion,
+        mut ordinals: Option<&mut Ordinals>,
+    ) -> Option<(Hit, &Arc<Rules>)> {
+        self.lists().fold(None, |first, list| {
+            let hit = list.decide(
+                ..,
+                subject,
+                occasion,
+                ordinals.as_deref_mut(),
+                first.is_some(),
+            );
+            first.or(hit.zip(Some(list)))
+        })
     }
 
     /// Fails a call that belongs to no QP, if a rule says so.
     pub(crate) fn check_call(&self, op: Op) -> Result {
-        let (caller, call) = (current_subject(None), Occasion::Call(op));
-        let action = faults::decide(&mut self.entries.lock(), &caller, call, None);
-        call_result(action.inspect(|action| self.note(*action)))
+        self.check_call_for(op, None, None)
     }
 
-    /// Offers the device to the rule that has just been written at `place`, and returns its hit.
-    pub(crate) fn written(&self, place: usize) -> Option<Action> {
-        let action = self.decide_written(place, &Subject::default());
-        action.inspect(|action| self.note(*action))
+    /// Does the same for a call that names a peer or a size.
+    pub(crate) fn check_call_for(&self, op: Op, peer: Option<Gid>, size: Option<u64>) -> Result {
+        let subject = Subject {
+            device: &self.device.port.link.name(),
+            caller: current_caller(),
+            peer,
+            size,
+            ..Default::default()
+        };
+        let hit = self.decide(&subject, Occasion::Call(op), None);
+        let action = hit.map(|(hit, _)| hit.action);
+        call_result(action.inspect(|action| self.device.note(*action)))
     }
 
-    fn decide_written(&self, place: usize, who: &Subject) -> Option<Action> {
-        let mut entries = self.entries.lock();
-        let entry = entries.get_mut(place..=place)?;
-        faults::decide(entry, who, Occasion::Written, None)
-    }
-
-    /// Returns what the rules need of a QP, and the epoch of those rules.
-    fn interest(&self, who: &Subject, service: Service) -> (Interest, u32) {
-        let entries = self.entries.lock();
-        let each = entries.iter().map(|entry| entry.interest(who, service));
-        (
-            each.max().unwrap_or(Interest::None),
-            self.epoch.load(Relaxed),
-        )
-    }
-
-    fn note(&self, action: Action) {
-        self.port.count(Counter::InjectedFaults);
-        trace::fault(&self.port.link, 0, action.name());
+    /// Lets a rule that has hit `qp` act on the port or the device.
+    fn act_on_device(&self, qp: &dyn Target, hit: Hit) {
+        if let Some(scope) = self.scopes().find(|scope| scope.list.act(hit.id)) {
+            qp.follow_up(scope.clone());
+        } else if self.device.list.act(hit.id) {
+            match hit.action {
+                Action::DeviceFatal => qp.fail_device(),
+                _ => self.device.follow_port(),
+            }
+        }
     }
 }

@@ -11,6 +11,7 @@
 //! - `verbs`
 //! - `control`
 //! - `engine`
+//! - `scopes`
 //! - `checks`
 //! - `faults`
 //! - `port`
@@ -24,14 +25,16 @@
 //!
 //! # Lock order
 //!
-//! 1. The RTNL, and mutexes.
+//! 1. The RTNL, and mutexes. The writer of a scope's rules comes before the list of scopes, and
+//!    before what guards a context's events.
 //! 2. A QP's send lock. No one holds two.
 //! 3. A QP's receive lock. No one holds two.
 //! 4. The gates of keys, which accesses may nest in any order. No one inside one waits for any.
-//! 5. Any one of: a QP's timer, its pager, its held packets, its fault ordinals, the multicast
-//!    groups, a scope's report, and the IRQ-safe locks of a kernel consumer's send queue, a
-//!    receive queue, a CQ, a region's staged pages, the GID table, the carrier, the fault rules
-//!    and the doorbell FIFO. An outlet's wait queue comes before the FIFO.
+//! 5. Any one of: a QP's timer, its pager, its fault hooks, the multicast groups, a scope's report,
+//!    and the IRQ-safe locks of a kernel consumer's send queue, a receive queue, a CQ, a region's
+//!    staged pages, the GID table, the carrier, the CM connections, a list of fault rules and the
+//!    doorbell FIFO. An outlet's wait queue comes before the FIFO. A QP's hooks come before the
+//!    connections and the rules, and those before the carrier.
 //!
 //! The lock of an object's handlers (`Events::target`) comes after 4, since the error log reads a
 //! CQ's number under it. A handler runs under that lock alone, and may take those of 5.
@@ -59,14 +62,15 @@ mod memory;
 mod port;
 mod prelude;
 mod queue;
+mod scopes;
 mod stats;
 mod uapi;
 mod verbs;
 
 use self::{
-    checks::Scopes,
     control::Node,
-    device::Device, //
+    device::Device,
+    scopes::Scopes, //
 };
 use kernel::{
     prelude::*,

@@ -14,9 +14,9 @@ pub(crate) mod query;
 pub(crate) mod srq;
 
 use crate::{
-    checks::Scopes,
     engine::Engine,
     prelude::*,
+    scopes::Scopes,
     stats::{
         self,
         CounterSet, //

@@ -1,15 +1,18 @@
 # SPDX-License-Identifier: GPL-2.0
-"""A device's fault rules."""
+"""The fault rules of a device, or of the scope that this process is in."""
 
 import os
 import re
+from pathlib import Path
 
 from support.device import Device
 
+NODE = "/dev/infiniband/roxe"
+
 
 class Rules:
-    def __init__(self, device: Device) -> None:
-        self.path = device.debugfs / "faults"
+    def __init__(self, device: Device | None = None) -> None:
+        self.path = device.debugfs / "faults" if device else Path(NODE)
 
     def add(self, *lines: str) -> None:
         """Write the lines with one system call."""

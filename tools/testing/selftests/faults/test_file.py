@@ -32,9 +32,12 @@ def test_text_as_people_type_it(rules):
     rules.add("\ufeff# Mine\r", "\r", "  QP = 0x11\tOp=WRITE  skip=2 Drop # third\r", "")
     rules.add('comm="my app" chance=0.5 % seed=7 delay=5 ms')
     rules.add("\n")
+    rules.add("# An old Mac's\rsize=1k..2KiB peer=::FFFF:10.0.0.1 rnr\rdrop\r")
+    rules.add("Remove drop times=1")
     clean = [
         "qp=17 op=write skip=2 times=1 drop",
         'comm="my app" times=all chance=0.5% seed=7 delay=5ms',
+        "peer=10.0.0.1 size=1024-2048 times=1 rnr",
     ]
     assert rules.listed() == clean
     rules.add("CLEAR\r", rules.path.read_text())
@@ -58,12 +61,15 @@ def test_a_bad_line_is_named_and_nothing_is_added_or_cleared(rules, route, kerne
         ("op=send status=rem_access_err", "status=rem_access_err"),
         ("op=read rnr", "rnr"),
         ("errno=EWHAT", "errno=EWHAT"),
+        ("peer=server drop", "peer=server"),
+        ("op=ack size=1 drop", "size=1"),
         ("\x1b[2J%s\0", r"\x1b[2J%s\x00"),
         ("x" * 500, "x" * 48 + "..."),
     ]:
         line = refusal(rules, kernel_log, "clear", "port_down", text, "rnr")
         # /dev/kmsg escapes the backslashes once more.
         assert f"{route.client.name}: faults: line 3: '{word}' " in line.replace(r"\x5c", "\\")
+    assert "no rule 'qp=8 times=1 drop'" in refusal(rules, kernel_log, "rnr", "remove qp=8 drop")
     assert "ACTIVE" in (route.client.port / "state").read_text()
 
 
@@ -78,17 +84,19 @@ def test_the_limits(rules, kernel_log):
     assert "1024 rules" in refusal(rules, kernel_log, "qp=9 rnr")
 
 
-def test_selectors(rules, connect):
+def test_selectors(rules, route, connect):
     a, b = connect()
     comm = Path("/proc/self/comm").read_text().strip()
     others = [f"qp={b.number}", f"pid={os.getppid()}", "comm=another", "op=read"]
+    others += ["device=another", "peer=192.0.2.1", "size=9-", "size=1-7"]
     ours = f"qp={a.number} pid={os.getpid()} comm={comm.upper()} op=write skip=1"
+    ours += f" device={route.client.name} peer={route.server.address()} size=8"
     rules.add(*(f"{selector} status=general_err" for selector in [*others, ours]))
     request = write(a.host.memory(8), b.host.memory(8))
     b.recv()
     a.post(send(), request, request)
     assert a.scq.statuses(3) == [Status.SUCCESS, Status.SUCCESS, Status.GENERAL_ERR]
-    assert rules.hits() == [0, 0, 0, 0, 1]
+    assert rules.hits() == [0] * len(others) + [1]
 
 
 def test_a_hit_is_counted_and_traced(rules, route, connect):

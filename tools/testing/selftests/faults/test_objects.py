@@ -5,6 +5,7 @@ import errno
 import os
 
 import pytest
+from pyverbs.device import Context
 from support.names import Event, State, Status, Type
 from support.requests import send, write
 from support.tools import rping
@@ -22,6 +23,7 @@ def a_write(a, b):
 def test_the_nth_call_fails(rules, client):
     cq, srq, qp = Cq(client), Srq(client), Qp(client, Type.UD).connect()
     calls = {
+        "open_device": lambda: Context(name=client.device.name).close(),
         "alloc_pd": client.new_pd,
         "alloc_mw": lambda: client.window(2),
         "reg_mr": lambda: client.memory(8),
@@ -40,6 +42,19 @@ def test_the_nth_call_fails(rules, client):
             call()
         call()
     assert rules.hits() == [1] * len(calls)
+
+
+@same_host
+def test_calls_are_selected_by_size_and_by_peer(rules, client):
+    ud, rc, peer = Qp(client, Type.UD).connect(), Qp(client), client.device.address()
+    rules.add("peer=192.0.2.1 errno=EIO", "size=1M- errno=ENOMEM", f"peer={peer} times=2 errno=EPERM")
+    client.memory((1 << 20) - 1)
+    with refused(errno.ENOMEM):
+        client.memory(1 << 20)
+    for call in (lambda: ud.to(ud), lambda: rc.connect(rc)):
+        with refused(errno.EPERM):
+            call()
+    assert (rc.state, rules.hits()) == (State.INIT, [0, 1, 2])
 
 
 @same_host
@@ -97,7 +112,7 @@ def test_cq_overrun_fails_all_of_its_qps(rules, client, when, completed):
     assert [wc.status for wc in cq.poll()] == [OK] * completed
 
 
-@pytest.mark.parametrize("undo", ["port_up", "clear"])
+@pytest.mark.parametrize("undo", ["port_up", "clear", "remove port_down"])
 def test_a_port_that_is_down_passes_nothing(rules, route, connect, undo):
     (a, b), (c, d) = connect(timeout=8, retry_cnt=1), connect()
     rules.add("port_down")

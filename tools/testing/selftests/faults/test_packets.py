@@ -1,12 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0
 """Packet faults, from which the real transport recovers."""
 
+import re
 import time
 from pathlib import Path
 
 import pytest
 from support.names import State, Status, Type
 from support.requests import fetch_add, pattern, read, send, write
+from support.tools import rping
 from support.verbs import Cq, Qp
 
 #: Four packets.
@@ -171,3 +173,26 @@ def test_data_is_intact_under_every_fault_at_once(rules, far_rules, connect):
     a.do(read(back, there), timeout=60)
     assert back.data == data
     assert all(rules.hits() + far_rules.hits())
+
+
+def test_packets_are_selected_by_their_requests_size_and_by_peer(rules, route, connect):
+    a, b = connect()
+    peer = route.server.address()
+    rules.add("peer=192.0.2.1 times=all drop", f"peer={peer} size=3000 times=all duplicate")
+    for size in (2999, 3000, 3001):
+        a.do(write(a.host.memory(size), b.host.memory(size)))
+    assert rules.hits() == [0, 3]
+
+
+def test_cm_messages_are_selected_by_port_and_by_their_process(rules, far_rules, route):
+    ours, theirs = ["cm_request", "cm_ready", "cm_disconnect"], ["cm_reply"]
+    for side, ops in [(rules, ours), (far_rules, theirs)]:
+        side.add(*(f"port={port} op={op} delay=1ms" for op in ops for port in (7175, 7174)))
+    rules.add("qp=1 comm=other delay=1ms", "qp=1 comm=rping times=all chance=0% drop")
+    assert "ping data" in rping(route, count=1)
+    listing = rules.path.read_text() + far_rules.path.read_text()
+    for op in ours + theirs:
+        assert f"port=7174 op={op} times=1 delay=1ms # hits=1 " in listing
+        assert f"port=7175 op={op} times=1 delay=1ms # hits=0 matches=0" in listing
+    assert "comm=other times=1 delay=1ms # hits=0" in listing
+    assert re.search("comm=rping .* matches=[1-9]", listing)

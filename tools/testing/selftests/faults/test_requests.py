@@ -159,3 +159,19 @@ def test_a_hundred_runs_give_the_same_completions(rules, connect):
     # A duplicate from one run must not pass for a packet of the next.
     ((statuses, _, hits),) = {run(psn=1000 * number) for number in range(100)}
     assert Status.REM_OP_ERR in statuses and all(hits)
+
+
+@pytest.mark.parametrize("path", ["same-host"])
+def test_chance_depends_on_no_other_rule(rules, connect):
+    def first_failure(before=(), meanwhile=()):
+        a, b = connect()
+        rules.add("clear", *before, f"qp={a.number} op=write chance=1% seed=7 status=general_err")
+        request = write(a.host.memory(8), b.host.memory(8))
+        for number in range(1, 1000):
+            if number == 10:
+                rules.add(*meanwhile)
+            if a.attempt(request) != Status.SUCCESS:
+                return number
+
+    others = ["qp=999999 chance=50% seed=7 drop", "chance=9% seed=7 duplicate", "op=read qp_fatal"]
+    assert first_failure() == first_failure(before=others) == first_failure(meanwhile=others) == 51

@@ -319,13 +319,13 @@ pub fn wqe(data: &[u8]) {
 
 /// Parses fault rules. Each prints as itself, and each mistake as one short line of ASCII.
 pub fn rules(data: &[u8]) {
-    for line in faults::parse(data, 0) {
+    for line in faults::parse(data, 0, 0) {
         match line {
             Ok(faults::Line::Clear) => {}
-            Ok(faults::Line::Rule(rule)) => {
+            Ok(faults::Line::Rule(rule) | faults::Line::Remove(rule)) => {
                 let listed = faults::Entry::from(rule).to_string();
-                let again: Vec<_> = faults::parse(listed.as_bytes(), 0).collect();
-                assert_eq!(again, [line], "{listed}");
+                let again: Vec<_> = faults::parse(listed.as_bytes(), 0, 0).collect();
+                assert_eq!(again, [Ok(faults::Line::Rule(rule))], "{listed}");
             }
             Err(mistake) => {
                 let message = mistake.to_string();

@@ -4,7 +4,7 @@
 
 use super::{
     finding::Finding,
-    Scope, //
+    Check, //
 };
 use crate::prelude::*;
 use core::fmt;
@@ -28,7 +28,7 @@ pub(super) struct Tempo {
 
 /// It may be dropped in softirq context.
 pub(crate) struct Member {
-    scope: Arc<Scope>,
+    check: Arc<Check>,
     tempo: Arc<Tempo>,
     /// `None` for a kernel consumer.
     process: Option<Process>,
@@ -50,15 +50,15 @@ pub(crate) struct Membership {
 
 impl Membership {
     /// Makes a member of the current process, or of a kernel consumer. May sleep.
-    pub(super) fn new(scope: Arc<Scope>, device: [u8; Link::MAX_NAME], user: bool) -> Result<Self> {
+    pub(crate) fn new(check: Arc<Check>, device: [u8; Link::MAX_NAME], user: bool) -> Result<Self> {
         let (id, comm) = if user {
             system::current_process()
         } else {
             (0, [0; 16])
         };
-        let shared = scope.tempos.get(id, &rcu::read_lock()).map(Arc::from);
+        let shared = check.tempos.get(id, &rcu::read_lock()).map(Arc::from);
         let mut entry = (user && shared.is_none())
-            .then(|| scope.tempos.reserve_exact(id).ok())
+            .then(|| check.tempos.reserve_exact(id).ok())
             .flatten();
         let tempo = Tempo {
             qps: Atomic::new(0),
@@ -74,11 +74,11 @@ impl Membership {
         let member = Member {
             process: user.then(Process::current).transpose()?,
             pid: if user {
-                scope.owner.ids_of_current().0
+                check.owner.ids_of_current().0
             } else {
                 0
             },
-            scope,
+            check,
             tempo,
             comm,
             device,
@@ -96,7 +96,7 @@ impl Membership {
 impl Member {
     /// Returns whether it is still checked.
     pub(super) fn is_checked(&self) -> bool {
-        self.scope.is_open() && !peek(&self.closing)
+        self.check.is_open() && !peek(&self.closing)
     }
 
     /// Ends its findings, since its context is being closed.
@@ -106,19 +106,16 @@ impl Member {
 
     /// Returns the ID by which the command knows the current thread.
     pub(super) fn current_thread(&self) -> u32 {
-        self.scope.owner.ids_of_current().1
+        self.check.owner.ids_of_current().1
     }
 
     pub(super) fn next_qp(&self) -> (u32, Schedule) {
         let ordinal = self.tempo.qps.fetch_add(1, Relaxed);
-        (ordinal, Schedule::new(self.scope.settings.seed, ordinal))
+        (ordinal, Schedule::new(self.check.seed, ordinal))
     }
 
     pub(super) fn next_cq(&self) -> Schedule {
-        Schedule::new(
-            self.scope.settings.seed,
-            self.tempo.cqs.fetch_add(1, Relaxed),
-        )
+        Schedule::new(self.check.seed, self.tempo.cqs.fetch_add(1, Relaxed))
     }
 
     /// Notes that the QP with `ordinal` has rung for a request that may start at `due`.
@@ -170,7 +167,7 @@ impl Member {
             write!(out, " {word}=").and(bytes.try_for_each(|byte| write!(out, "{byte:02x}")))
         };
         if self.is_checked() {
-            self.scope.report(self.process.as_ref(), bh, |out| {
+            self.check.report(self.process.as_ref(), bh, |out| {
                 write!(out, "finding pid={}", self.pid)?;
                 name(out, "comm", &self.comm)?;
                 name(out, "device", &self.device)?;

@@ -4,23 +4,21 @@
 
 use crate::{
     engine::Engine,
+    faults::{
+        Refusal,
+        Selectable, //
+    },
     prelude::*, //
 };
 use kernel::{
     seq_file::SeqFile,
     seq_print, //
 };
-use roxe_kernel::debugfs::MAX_WRITE;
-use roxe_proto::faults::{
-    self,
-    Action,
-    Entry,
-    Line, //
-};
+use roxe_proto::faults::Action;
 
 pub(super) fn show(engine: &Engine, out: &SeqFile) {
-    let _unchanged = engine.rules.writer.lock();
-    for entry in (0..faults::MAX_RULES).map_while(|place| engine.rules.get(place)) {
+    let _unchanged = engine.rules.list.writer.lock();
+    for entry in engine.rules.list.iter() {
         seq_print!(out, "{}\n", format_args!("{entry}"));
     }
 }
@@ -28,47 +26,30 @@ pub(super) fn show(engine: &Engine, out: &SeqFile) {
 /// Takes one write to the file in the directory of `device`.
 pub(super) fn store(engine: &Engine, device: &CStr, text: Result<&[u8]>) -> Result {
     // Only root can write, so no rate limit need hide the reason.
-    let refuse = |why: core::fmt::Arguments<'_>| {
-        pr_info!("{}: faults: {}\n", device, why);
-        EINVAL
-    };
-    let too_long = |_| refuse(format_args!("write above the limit of {MAX_WRITE} bytes"));
-    let (text, rules) = (text.map_err(too_long)?, &engine.rules);
-    let _turn = rules.writer.lock();
-    let (held, mut new, mut cleared) = (rules.len(), KVVec::new(), false);
-    for line in faults::parse(text, held) {
-        match line.map_err(|mistake| refuse(format_args!("{mistake}")))? {
-            Line::Rule(rule) => new.push(Entry::from(rule), GFP_KERNEL)?,
-            Line::Clear => (new, cleared) = (KVVec::new(), true),
-        }
-    }
-    if new.is_empty() && !cleared {
-        return Ok(());
-    }
-
-    let kept = if cleared { 0 } else { held };
-    rules.install(kept, &new)?;
-    if cleared {
-        engine.port.set_disabled(false);
-    }
-    for place in (kept..).take(new.len()) {
-        act_at_once(engine, place);
-    }
+    let refuse = |why: Refusal<'_>| pr_info!("{}: faults: {}\n", device, format_args!("{why}"));
+    let _turn = engine.rules.list.writer.lock();
+    let new = engine.rules.list.write(text, refuse, |_| ())?;
+    engine.rules.follow_port();
+    new.for_each(|place| act_at_once(engine, place));
     Ok(())
 }
 
 /// Lets the rule at `place` act, if it is one that does so when written.
 fn act_at_once(engine: &Engine, place: usize) {
-    let rules = &engine.rules;
-    match rules.written(place) {
-        Some(Action::DeviceFatal) => return engine.fail(),
-        Some(action) => return engine.port.set_disabled(action == Action::PortDown),
-        None => {}
-    }
-    let wants_qp = |entry: Entry| entry.is_live() && entry.rule.acts_at_once();
-    let qps = engine.qps.iter(false);
-    for qp in qps.take_while(|_| rules.get(place).is_some_and(wants_qp)) {
-        qp.if_in_use(|target| qp.apart.hooks.written(target, place));
-        system::cond_resched();
+    let (rules, list) = (&engine.rules, &engine.rules.list);
+    let Some(entry) = list.get(place).filter(|entry| entry.rule.needs_no_qp()) else {
+        for qp in engine.qps.iter(false).take_while(|_| list.wants_qp(place)) {
+            qp.if_in_use(&|qp| qp.hooks().written(qp, list, place));
+            system::cond_resched();
+        }
+        return;
+    };
+    if entry.selects_device(&engine.port.link.name()) {
+        list.act_alone(place);
+        rules.note(entry.rule.action);
+        match entry.rule.action {
+            Action::DeviceFatal => engine.fail(),
+            _ => rules.follow_port(),
+        }
     }
 }

@@ -2,21 +2,26 @@
 
 //! `/dev/infiniband/roxe`, where the `roxe` command holds a scope for as long as it has it open.
 //!
-//! Writing `check seed=N [abort] [device=NAME]` starts the scope, and `end` ends it. Reading gives
-//! a line for each finding, and after the end one that sums the scope up.
+//! Writing `run seed=N` or `check seed=N [abort] [device=NAME]` starts the scope, and `end` ends
+//! it. Reading gives a line for each finding, each refused write and each rule that is removed,
+//! and after the end one that sums the scope up.
+//!
+//! Any other write is rules. A process within a scope that starts none of its own writes and reads
+//! that scope's rules here, as root does a device's in debugfs.
 
 use crate::{
-    checks::{
+    checks::Settings,
+    prelude::*,
+    scopes::{
         Scope,
-        Scopes,
-        Settings, //
+        Scopes, //
     },
-    prelude::*, //
 };
 use core::marker::PhantomData;
 use kernel::{
     module::ModuleMetadata,
     new_poll_condvar,
+    str::CString,
     sync::poll::PollCondVar,
     uaccess::{
         UserSliceReader,
@@ -24,12 +29,14 @@ use kernel::{
     },
 };
 use roxe_kernel::{
+    debugfs::MAX_WRITE,
     misc,
     process::Process, //
 };
+use roxe_proto::faults;
 
-/// The longest write, and the longest read.
-const MAX_TEXT: usize = 4096;
+/// The longest read.
+const MAX_READ: usize = 4096;
 
 /// One open of the node of module `M`.
 #[pin_data]
@@ -38,9 +45,17 @@ pub(crate) struct Node<M> {
     scopes: Arc<Scopes>,
     /// Whoever has opened it. A more privileged process could be tricked into writing.
     owner: Arc<Process>,
+    /// The scope that it was in then.
+    around: Option<Arc<Scope>>,
     readers: Arc<PollCondVar>,
     #[pin]
-    scope: Mutex<Option<Started>>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    started: Option<Started>,
+    listing: Listing,
 }
 
 /// A scope that ends when this is dropped.
@@ -49,11 +64,41 @@ struct Started(Arc<Scope>, Arc<Scopes>);
 impl Drop for Started {
     fn drop(&mut self) {
         self.1.end(&self.0);
-        self.0.forget();
+        self.0.report.forget();
     }
 }
 
-fn parse<'a>(words: impl Iterator<Item = &'a [u8]>) -> Option<Settings> {
+/// How far the rules have been read.
+#[derive(Default)]
+struct Listing {
+    /// The place of the next rule.
+    next: usize,
+    /// The line that has been begun, and how much of it has been read.
+    line: Option<(CString, usize)>,
+}
+
+impl Listing {
+    fn read(&mut self, scope: &Scope, mut out: UserSliceWriter) -> Result<usize> {
+        let (line, start) = match (self.line.take(), scope.rules.list.get(self.next)) {
+            (Some(begun), _) => begun,
+            (None, Some(entry)) => {
+                let line = CString::try_from_fmt(format_args!("{entry}\n"))?;
+                self.next = self.next.saturating_add(1);
+                (line, 0)
+            }
+            (None, None) => return Ok(0),
+        };
+        let rest = line.to_bytes().get(start..).unwrap_or_default();
+        let part = rest.get(..out.len()).unwrap_or(rest);
+        let (len, done) = (part.len(), part.len() == rest.len());
+        out.write_slice(part)?;
+        self.line = (!done).then(|| (line, start.saturating_add(len)));
+        Ok(len)
+    }
+}
+
+/// Reads the words after `run` or `check`, and returns the seed with what a check needs.
+fn parse<'a>(words: impl Iterator<Item = &'a [u8]>) -> Option<(u64, Settings)> {
     let (mut seed, mut abort, mut device) = (None, false, None);
     for word in words {
         if let Some(number) = word.strip_prefix(b"seed=") {
@@ -67,11 +112,21 @@ fn parse<'a>(words: impl Iterator<Item = &'a [u8]>) -> Option<Settings> {
             abort = (word == b"abort").then_some(true)?;
         }
     }
-    Some(Settings {
-        seed: seed?,
-        abort,
-        device,
-    })
+    Some((seed?, Settings { abort, device }))
+}
+
+impl<M> Node<M> {
+    fn write_rules(&self, own: Option<&Arc<Scope>>, text: Result<&[u8]>) -> Result {
+        if let Some(scope) = own.or(self.around.as_ref()) {
+            return scope.write(text);
+        }
+        let are_rules = |text| faults::parse(text, 0, 0).all(|line| line.is_ok());
+        Err(if text.is_ok_and(are_rules) {
+            ENXIO
+        } else {
+            EINVAL
+        })
+    }
 }
 
 impl<M: ModuleMetadata + 'static> misc::File for Node<M> {
@@ -83,53 +138,53 @@ impl<M: ModuleMetadata + 'static> misc::File for Node<M> {
             _module: PhantomData,
             scopes: scopes.clone(),
             owner: Arc::new(Process::current()?, GFP_KERNEL_ACCOUNT)?,
+            around: scopes.current(),
             readers: Arc::pin_init(new_poll_condvar!("Node::readers"), GFP_KERNEL_ACCOUNT)?,
-            scope <- new_mutex!(None),
+            state <- new_mutex!(State::default()),
         });
         KBox::pin_init(node, GFP_KERNEL_ACCOUNT)
     }
 
     fn read(&self, mut out: UserSliceWriter) -> Result<usize> {
-        let mut text = KVec::zeroed(out.len().min(MAX_TEXT), GFP_KERNEL)?;
-        let len = self
-            .scope
-            .lock()
-            .as_ref()
-            .ok_or(EINVAL)?
-            .0
-            .read(&mut text)?;
+        let mut state = self.state.lock();
+        let Some(Started(scope, _)) = &state.started else {
+            return state.listing.read(self.around.as_ref().ok_or(ENXIO)?, out);
+        };
+        let mut text = KVec::zeroed(out.len().min(MAX_READ), GFP_KERNEL)?;
+        let len = scope.report.read(&mut text)?;
         text.truncate(len);
         out.write_slice(&text).map(|()| len)
     }
 
     fn write(&self, from: UserSliceReader) -> Result {
-        let mut text = KVec::new();
-        (from.len() <= MAX_TEXT).then_some(()).ok_or(EINVAL)?;
-        from.read_all(&mut text, GFP_KERNEL)?;
-        let mut words = text
-            .split(u8::is_ascii_whitespace)
-            .filter(|word| !word.is_empty());
-        let mut scope = self.scope.lock();
-        match (words.next(), &*scope) {
-            (Some(b"check"), None) => {
-                let (owner, settings) = (self.owner.clone(), parse(words).ok_or(EINVAL)?);
-                let new = self.scopes.start(owner, settings, self.readers.clone())?;
-                *scope = Some(Started(new, self.scopes.clone()));
-            }
-            (Some(b"check"), Some(_)) => return Err(EBUSY),
-            (Some(b"end"), Some(Started(scope, _))) if words.next().is_none() => {
-                self.scopes.end(scope)
-            }
-            _ => return Err(EINVAL),
+        let (mut state, mut text) = (self.state.lock(), KVVec::new());
+        let own = state.started.as_ref().map(|started| &started.0);
+        if from.len() > MAX_WRITE {
+            return self.write_rules(own, Err(E2BIG));
         }
-        Ok(())
+        from.read_all(&mut text, GFP_KERNEL_ACCOUNT)?;
+        let mut words = text.split(|byte| *byte == b' ');
+        match (words.next(), own) {
+            (Some(b"run" | b"check"), Some(_)) => Err(EBUSY),
+            (Some(kind @ (b"run" | b"check")), None) => {
+                let (seed, settings) = parse(words).ok_or(EINVAL)?;
+                let (owner, around) = (self.owner.clone(), self.around.clone());
+                let check = (kind == b"check").then_some(settings);
+                let new = (self.scopes).start(owner, around, seed, check, self.readers.clone())?;
+                state.started = Some(Started(new, self.scopes.clone()));
+                Ok(())
+            }
+            (Some(b"end"), Some(scope)) if words.next().is_none() => {
+                self.scopes.end(scope);
+                Ok(())
+            }
+            _ => self.write_rules(own, Ok(&text)),
+        }
     }
 
     fn is_readable(&self) -> bool {
-        self.scope
-            .lock()
-            .as_ref()
-            .is_some_and(|scope| scope.0.is_readable())
+        let state = self.state.lock();
+        (state.started.as_ref()).is_none_or(|started| started.0.report.is_readable())
     }
 
     fn readers(&self) -> &PollCondVar {

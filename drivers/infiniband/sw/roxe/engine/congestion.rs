@@ -42,6 +42,7 @@ pub(super) fn notify(turn: &Turn<'_>, wire: &mut Wire, packet: &Packet, path: Op
         packet: &turn.packet(&path, Run::only(Psn::new(0), Body::Congestion)),
         mtu: Mtu::MAX,
         payload: &Payload::NONE,
+        size: 0,
         followed: false,
     };
     // It is of use only now, so it waits behind nothing of the QP's.

@@ -28,6 +28,7 @@ use crate::{
     },
     faults::{
         Hooks,
+        Selectable,
         Target, //
     },
     memory::{
@@ -156,8 +157,8 @@ impl_has_work! {
 impl Qp {
     pub(crate) fn new(
         engine: &Arc<Engine>,
-        number: Qpn,
-        service: Service,
+        hooks: impl PinInit<Hooks>,
+        (number, service): (Qpn, Service),
         domain: Domain,
         owner: Arc<Owner<Self>>,
         queues: Queues,
@@ -169,7 +170,7 @@ impl Qp {
         );
         let apart = pin_init!(Apart {
             pager <- Pager::new(),
-            hooks <- Hooks::new(engine.rules.clone(), number, service),
+            hooks <- hooks,
         });
         let apart = KBox::pin_init(apart, GFP_KERNEL_ACCOUNT)?;
         let qp = pin_init!(Self {
@@ -252,7 +253,8 @@ impl Qp {
     pub(crate) fn modify(self: &Arc<Self>, change: &QpChange) -> Result {
         // The core warns if it cannot drain a QP.
         if self.is_user() || change.state != Some(State::Err as u32) {
-            self.with_turn(|turn| self.apart.hooks.modify(turn))?;
+            let peer = change.address.map(|address| address.destination);
+            self.with_turn(|turn| self.apart.hooks.modify(turn, peer))?;
         }
         // What may sleep as it is dropped is declared before the locks are taken.
         let (mut prepared, _outlets);
@@ -274,6 +276,9 @@ impl Qp {
         }
         send.modify(self, change, &prepared, to);
         recv.modify(self, change, &mut prepared, &send);
+        if let Some(path) = prepared.path.filter(|_| self.service != Service::Ud) {
+            self.apart.hooks.connect(path.envelope.destination, &bh);
+        }
         self.set_state(to);
         drop((recv, send));
         drop(bh);
@@ -324,16 +329,6 @@ impl Qp {
     #[inline]
     fn with_turn<R>(self: &Arc<Self>, work: impl FnOnce(&Turn<'_>) -> R) -> R {
         Turn::run(self.as_arc_borrow(), &Bh::disable(), work)
-    }
-
-    /// Calls `act` under the send lock, unless the QP is in RESET or ERR.
-    pub(crate) fn if_in_use(self: &Arc<Self>, act: impl FnOnce(&dyn Target)) {
-        self.with_turn(|turn| {
-            let _side = self.send.lock(turn.bh);
-            if !matches!(self.state(), State::Reset | State::Err) {
-                act(turn);
-            }
-        });
     }
 
     /// Sends, resends or flushes. Returns whether it left work that could go on.
@@ -429,6 +424,17 @@ impl Qp {
             Some(_bh) => self.engine.softirq.enqueue(self.clone()),
             None => self.schedule(),
         }
+    }
+}
+
+impl Selectable for Arc<Qp> {
+    fn if_in_use(&self, act: &dyn Fn(&dyn Target)) {
+        self.with_turn(|turn| {
+            let _side = self.send.lock(turn.bh);
+            if !matches!(self.state(), State::Reset | State::Err) {
+                act(turn);
+            }
+        });
     }
 }
 

@@ -384,6 +384,7 @@ impl RecvSide {
                 packet: &turn.packet(&path, response.run),
                 mtu: self.mtu,
                 payload: &payload,
+                size: 0,
                 followed: self.responder.pending_replies() > 1,
             };
             let (sent, result) = turn.transmit(&mut wire, &departure);

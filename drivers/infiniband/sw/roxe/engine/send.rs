@@ -19,6 +19,7 @@ use super::{
         Early,
         Receiver, //
     },
+    management,
     modify::Prepared,
     turn::{
         Due,
@@ -323,7 +324,7 @@ impl SendSide {
             self.requester.receive(&mut host, &packet.run)
         })?;
         let expects = self.requester.is_awaiting() || peek(&turn.qp.responses_wait);
-        if expects && self.route != Route::Packets && !turn.port().is_disabled() {
+        if expects && self.route != Route::Packets && !turn.is_port_disabled() {
             self.with_responder(turn, peer, |this, peer, recv| {
                 this.collect(turn, peer, recv)
             })?
@@ -360,6 +361,13 @@ impl SendSide {
         let (connected, mut datagram) = (self.path.is_some(), None);
         if !connected {
             datagram = fetched.get(index).and_then(|wqe| wqe.path);
+            if qp.number == Qpn::GSI {
+                management::leaving(
+                    turn,
+                    &fetched.payload(index, 0, turn.memory(qp.domain)),
+                    &run,
+                );
+            }
         }
         let Some(path) = self.path.as_mut().or(datagram.as_mut()) else {
             return self.refuse(turn, index, Cause::BadAddressHandle);
@@ -368,8 +376,15 @@ impl SendSide {
         let (mut destination, mut responder) = (turn.port().destination(path), None);
         if destination == Destination::Local {
             responder = peer.get(turn, path.qp)?;
-            let selected = |turn: &Turn<'_>| turn.is_selected(Interest::Route);
-            if selected(turn) || (connected && responder.is_some_and(selected)) {
+            // A datagram is no business of its receiver's rules, unless they take the port down.
+            let theirs = if connected {
+                Interest::Route
+            } else {
+                Interest::Silence
+            };
+            if turn.is_selected(Interest::Route)
+                || responder.is_some_and(|peer| peer.is_selected(theirs))
+            {
                 destination = Destination::Loopback;
             }
         }
@@ -419,6 +434,7 @@ impl SendSide {
             packet,
             mtu: self.mtu,
             payload: &payload,
+            size: fetched.get(index).map_or(0, |wqe| wqe.request.len),
             followed: !run.last || qp.queues.sq.posted_since(index) > 1,
         };
         let (sent, result) = turn.transmit(wire, &departure);

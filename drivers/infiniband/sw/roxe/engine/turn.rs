@@ -9,7 +9,11 @@ use super::{
 };
 use crate::{
     checks::Subject,
-    faults::Target,
+    faults::{
+        Hooks,
+        ScopeRules,
+        Target, //
+    },
     memory::{
         Accessor,
         Domain,
@@ -241,6 +245,11 @@ impl<'a> Turn<'a> {
         self.qp.apart.hooks.wants(interest, self.bh)
     }
 
+    /// Returns whether fault rules have taken the port down, for all or for the QP's scope.
+    pub(super) fn is_port_disabled(&self) -> bool {
+        self.port().is_disabled() || self.is_selected(Interest::Silence)
+    }
+
     /// Addresses a run of the QP.
     #[inline]
     pub(super) fn packet(&self, path: &Path, run: Run) -> Packet {
@@ -428,12 +437,16 @@ impl Sender for Turn<'_> {
         self.is_selected(Interest::Packets)
     }
 
-    fn hook(&self, path: &Path, op: Op, frame: Frame) -> Result<(), Undelivered> {
-        self.qp.apart.hooks.packet(self, path, op, frame)
+    fn hook(&self, path: &Path, op: Op, size: u32, frame: Frame) -> Result<(), Undelivered> {
+        self.qp.apart.hooks.packet(self, path, op, size, frame)
     }
 }
 
 impl Target for Turn<'_> {
+    fn hooks(&self) -> &Hooks {
+        &self.qp.apart.hooks
+    }
+
     fn fail(&self, event: Option<ib::Event>) {
         if let Some(event) = event {
             self.qp.unreported.store(true, Relaxed);
@@ -453,11 +466,14 @@ impl Target for Turn<'_> {
     }
 
     fn fail_device(&self) {
-        self.fail(None);
         let engine = self.qp.engine.clone();
         if (self.qp.engine.pagers.try_spawn(move || engine.fail())).is_err() {
             self.port().link.dispatch(ib::IB_EVENT_DEVICE_FATAL);
         }
+    }
+
+    fn follow_up(&self, scope: Arc<ScopeRules>) {
+        self.qp.engine.pagers.enqueue(scope);
     }
 
     fn step(&self) -> bool {

@@ -6,7 +6,10 @@
 //! of a CQ that has overrun must fail, whether or not they are busy.
 
 use super::Qp;
-use crate::prelude::*;
+use crate::{
+    faults::Selectable,
+    prelude::*, //
+};
 use kernel::{
     time::msecs_to_jiffies,
     workqueue::{
@@ -80,7 +83,7 @@ impl WorkItem for Watchdog {
         if this.overrun.xchg(false, Full) {
             for qp in this.qps.iter(false) {
                 if qp.queues.send_cq.has_overrun() || qp.queues.recv_cq.has_overrun() {
-                    qp.if_in_use(|qp| qp.fail(Some(ib::IB_EVENT_QP_FATAL)));
+                    qp.if_in_use(&|qp| qp.fail(Some(ib::IB_EVENT_QP_FATAL)));
                 }
                 system::cond_resched();
             }

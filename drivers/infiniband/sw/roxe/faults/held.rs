@@ -2,6 +2,7 @@
 
 //! The packets that rules make a QP hold back.
 
+use super::Rules;
 use crate::prelude::*;
 use roxe_kernel::net::{
     Frame,
@@ -11,6 +12,36 @@ use roxe_kernel::net::{
 /// Two send windows, and as many responses.
 const MAX_BY_QP: usize = 1024;
 const MAX_BY_DEVICE: u32 = 16384;
+const MAX_BY_SCOPE: u32 = 4096;
+/// Anyone can start scopes, and packets are made where no one can be charged for them.
+const MAX_BY_ALL_SCOPES: u32 = 65536;
+
+static BY_ALL_SCOPES: Atomic<u32> = Atomic::new(0);
+
+/// A packet's place within the limits of the rules that hold it.
+pub(super) struct Ticket(Arc<Rules>);
+
+impl Ticket {
+    pub(super) fn new(rules: Arc<Rules>) -> Option<Self> {
+        let own = rules.held.fetch_add(1, Relaxed);
+        let fits = match rules.scope_seed {
+            Some(_) => {
+                BY_ALL_SCOPES.fetch_add(1, Relaxed) < MAX_BY_ALL_SCOPES && own < MAX_BY_SCOPE
+            }
+            None => own < MAX_BY_DEVICE,
+        };
+        Some(Self(rules)).filter(|_| fits)
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.0.held.fetch_sub(1, Relaxed);
+        if self.0.scope_seed.is_some() {
+            BY_ALL_SCOPES.fetch_sub(1, Relaxed);
+        }
+    }
+}
 
 pub(super) struct HeldPacket {
     pub(super) frame: Frame,
@@ -18,9 +49,10 @@ pub(super) struct HeldPacket {
     pub(super) due: Time,
     /// Whether it leaves early, after the QP's next packet.
     pub(super) gives_way: bool,
+    pub(super) _ticket: Ticket,
 }
 
-/// The packets of one QP, by the time they are due. `total` counts those of its device.
+/// The packets of one QP, by the time they are due.
 #[derive(Default)]
 pub(super) struct Held(KVec<KBox<HeldPacket>>);
 
@@ -31,39 +63,22 @@ impl Held {
     }
 
     /// Keeps a packet. Beyond the limits, it is lost.
-    pub(super) fn push(
-        &mut self,
-        packet: HeldPacket,
-        total: &Atomic<u32>,
-    ) -> Result<(), Undelivered> {
+    pub(super) fn push(&mut self, packet: HeldPacket) -> Result<(), Undelivered> {
         let flags = GFP_NOWAIT | __GFP_NOWARN;
         let place = self.0.partition_point(|other| other.due <= packet.due);
         let packet = KBox::new(packet, flags).map_err(|_| Undelivered::Refused)?;
         if self.0.len() >= MAX_BY_QP
-            || total.load(Relaxed) >= MAX_BY_DEVICE
             || self.0.reserve(1, flags).is_err()
             || self.0.insert_within_capacity(place, packet).is_err()
         {
             return Err(Undelivered::Refused);
         }
-        total.fetch_add(1, Relaxed);
         Ok(())
     }
 
     /// Takes the first packet that is `wanted`.
-    pub(super) fn take(
-        &mut self,
-        total: &Atomic<u32>,
-        wanted: impl Fn(&HeldPacket) -> bool,
-    ) -> Option<HeldPacket> {
+    pub(super) fn take(&mut self, wanted: impl Fn(&HeldPacket) -> bool) -> Option<HeldPacket> {
         let place = self.0.iter().position(|packet| wanted(packet))?;
-        let packet = self.0.remove(place).ok()?;
-        total.fetch_sub(1, Relaxed);
-        Some(KBox::into_inner(packet))
-    }
-
-    /// Loses all packets.
-    pub(super) fn clear(&mut self, total: &Atomic<u32>) {
-        total.fetch_sub(core::mem::take(&mut self.0).len() as u32, Relaxed);
+        self.0.remove(place).ok().map(KBox::into_inner)
     }
 }

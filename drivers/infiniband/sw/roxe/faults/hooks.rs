@@ -10,11 +10,16 @@
 
 use super::{
     call_result,
-    current_subject,
+    connections::Known,
+    current_caller,
     held::{
         Held,
-        HeldPacket, //
+        HeldPacket,
+        Ticket, //
     },
+    list::EPOCH,
+    Hit,
+    InForce,
     Rules,
     Target, //
 };
@@ -29,15 +34,18 @@ use roxe_kernel::net::{
 };
 use roxe_proto::{
     faults::{
-        self,
         Action,
+        Caller,
+        Connection,
         Message,
         Occasion,
         Ordinals,
         Subject, //
     },
-    request::Work,
-    wire::ICRC_LEN, //
+    wire::{
+        CmMessage,
+        ICRC_LEN, //
+    },
 };
 
 /// How long a packet waits to be overtaken. It is below the usual ACK timeout of 67 ms.
@@ -47,12 +55,13 @@ const REORDER_WAIT_NS: u64 = 50_000_000;
 pub(crate) struct Injection {
     pub(crate) index: u32,
     message: Message,
+    size: u32,
     stage: Stage,
 }
 
 enum Stage {
     /// This happens once the request is the oldest.
-    Due(Action),
+    Due(Hit),
     /// It has had an RNR NAK, and may get another when the wait is over.
     Retry,
     /// Its QP is about to be flushed.
@@ -96,87 +105,136 @@ impl Report {
     }
 }
 
-/// The hooks of one QP. Their callers hold one of its locks, but for [`Self::modify`].
+#[derive(Default)]
+struct State {
+    held: Held,
+    /// The address that a connected QP is connected to.
+    peer: Option<Gid>,
+    /// A QP has these once a rule with a chance has looked at it.
+    ordinals: Option<KBox<Ordinals>>,
+    connection: Option<Known>,
+}
+
+/// The hooks of one QP. Their callers hold one of its locks, unless they say otherwise.
 #[pin_data]
 pub(crate) struct Hooks {
-    rules: Arc<Rules>,
-    subject: Subject,
+    rules: InForce,
+    qp: Qpn,
+    caller: Caller,
     service: Service,
-    /// The last epoch of the rules in which they needed nothing more of the QP.
-    disarmed: Atomic<u32>,
+    /// The last epoch in which the rules needed nothing more of the QP. It moves under the lock.
+    disarmed: Atomic<u64>,
     #[pin]
-    held: SpinLockBh<Held>,
-    #[pin]
-    ordinals: SpinLockBh<Ordinals>,
+    state: SpinLockBh<State>,
 }
 
 impl Hooks {
     /// Creates the hooks of a QP that the current process makes.
-    pub(crate) fn new(rules: Arc<Rules>, qp: Qpn, service: Service) -> impl PinInit<Self> {
+    pub(crate) fn new(rules: InForce, qp: Qpn, service: Service) -> impl PinInit<Self> {
         pin_init!(Self {
             rules,
-            subject: current_subject(Some(qp)),
+            qp,
+            caller: current_caller(),
             service,
             disarmed: Atomic::new(0),
-            held <- SpinLockBh::new(new_spinlock!(Held::default(), "Hooks::held")),
-            ordinals <- SpinLockBh::new(new_spinlock!(Ordinals::default(), "Hooks::ordinals")),
+            state <- SpinLockBh::new(new_spinlock!(State::default(), "Hooks::state")),
         })
     }
 
     #[inline]
     fn is_armed(&self) -> bool {
-        peek(&self.disarmed) != peek(&self.rules.epoch)
+        peek(&self.disarmed) != peek(&EPOCH)
     }
 
-    /// Returns whether the rules need at least that much of the QP.
+    /// Makes a change after which the rules must be looked at again.
+    fn change<R>(&self, bh: &Bh, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock(bh);
+        self.disarmed.store(0, Relaxed);
+        change(&mut state)
+    }
+
+    /// Calls `ask` with the QP's rules. QP 1 has those of the connection whose message is at hand.
+    fn consult<R>(&self, bh: &Bh, ask: impl FnOnce(&InForce, Subject<'_>, &mut State) -> R) -> R {
+        let (mut state, device) = (self.state.lock(bh), &self.rules.device);
+        let mut subject = Subject {
+            device: &device.port.link.name(),
+            qp: Some(self.qp),
+            caller: self.caller,
+            peer: state.peer,
+            ..Default::default()
+        };
+        let leaving = (self.qp == Qpn::GSI).then(|| device.connections.leaving());
+        let Some((kind, (connection, scope))) = leaving.flatten() else {
+            return ask(&self.rules, subject, &mut state);
+        };
+        subject.cm = Some((kind, connection));
+        let device = device.clone();
+        ask(&InForce { device, scope }, subject, &mut state)
+    }
+
+    /// Returns whether the rules need at least that much of the QP. The caller needs no lock.
     #[inline]
     pub(crate) fn wants(&self, interest: Interest, bh: &Bh) -> bool {
         self.is_armed() && self.rearm(bh) >= interest
     }
 
-    /// Packets that are held outlast their rule, and so does the need to see those behind them.
     #[cold]
     fn rearm(&self, bh: &Bh) -> Interest {
-        let (interest, epoch) = self.rules.interest(&self.subject, self.service);
-        let held = self.held.lock(bh);
-        if held.next_due().is_some() {
-            return Interest::Packets;
-        }
-        if interest == Interest::None {
-            self.disarmed.store(epoch, Relaxed);
-        }
-        interest
+        let epoch = EPOCH.load(Acquire);
+        self.consult(bh, |rules, subject, state| {
+            let down = rules.is_port_down(subject.device);
+            if down && self.qp != Qpn::GSI {
+                return Interest::Silence;
+            }
+            // Packets that are held outlast their rule, and so does the need to see those behind.
+            if down || state.held.next_due().is_some() {
+                return Interest::Packets;
+            }
+            let each = rules
+                .lists()
+                .map(|list| list.interest(&subject, self.service));
+            let interest = each.max().unwrap_or(Interest::None);
+            if interest == Interest::None {
+                self.disarmed.store(epoch, Relaxed);
+            }
+            interest
+        })
     }
 
-    /// Asks the rules about an occasion, and reports a hit.
+    /// Asks the rules about an occasion, and reports a hit. `peer` stands in for the QP's own.
     #[cold]
-    fn decide(&self, qp: &dyn Target, occasion: Occasion) -> Option<Action> {
-        let epoch = peek(&self.rules.epoch);
-        let ordinal = Some(self.ordinals.lock(qp.bh()).next(epoch, occasion));
-        let action = faults::decide(
-            &mut self.rules.entries.lock(),
-            &self.subject,
-            occasion,
-            ordinal,
-        );
-        action.inspect(|action| qp.stats().fault(action.name()))
-    }
-
-    /// Does what `action` does to the QP, its CQ or the device, and says what that leaves.
-    fn apply(
+    fn decide(
         &self,
         qp: &dyn Target,
-        action: Action,
-        queue: Queue,
-        message: Option<Message>,
-    ) -> Verdict {
+        occasion: Occasion,
+        peer: Option<Gid>,
+        size: Option<u32>,
+    ) -> Option<(Hit, Arc<Rules>)> {
+        let hit = self.consult(qp.bh(), |rules, mut subject, state| {
+            (subject.peer, subject.size) = (peer.or(subject.peer), size.map(u64::from));
+            if state.ordinals.is_none() && rules.lists().any(|list| list.has_chance()) {
+                let flags = GFP_NOWAIT | __GFP_NOWARN;
+                state.ordinals = KBox::new(Ordinals::default(), flags).ok();
+            }
+            let mut ordinals = state.ordinals.as_deref_mut();
+            ordinals.iter_mut().for_each(|ordinals| ordinals.advance());
+            let (hit, list) = rules.decide(&subject, occasion, ordinals)?;
+            Some((hit, list.clone()))
+        });
+        hit.inspect(|(hit, _)| qp.stats().fault(hit.action.name()))
+    }
+
+    /// Does what a hit does to the QP, its CQ or the device, and says what that leaves.
+    fn apply(&self, qp: &dyn Target, hit: Hit, queue: Queue, message: Option<Message>) -> Verdict {
+        let action = hit.action;
         match action {
-            Action::Status(Status::Flushed) => qp.fail(None),
+            Action::Status(Status::Flushed) | Action::DeviceFatal => qp.fail(None),
             Action::QpFatal | Action::Status(Status::Fatal) => qp.fail(Some(ib::IB_EVENT_QP_FATAL)),
             Action::CqOverrun => qp.overrun(queue),
-            Action::PortDown | Action::PortUp => qp.port().set_disabled(action == Action::PortDown),
-            Action::DeviceFatal => qp.fail_device(),
             _ => {}
+        }
+        if action.is_for_device() {
+            self.rules.act_on_device(qp, hit);
         }
         match (action, queue) {
             (Action::Rnr, _) => Verdict::Rnr,
@@ -192,39 +250,72 @@ impl Hooks {
         }
     }
 
-    /// The rule at `place` has just been written, and the QP is in use.
-    pub(crate) fn written(&self, qp: &dyn Target, place: usize) {
-        if let Some(action) = self.rules.decide_written(place, &self.subject) {
-            qp.stats().fault(action.name());
-            self.apply(qp, action, Queue::Send, None);
+    /// The rule at `place` of `list` has just been written, and the QP is in use.
+    pub(crate) fn written(&self, qp: &dyn Target, list: &Rules, place: usize) {
+        let hit = self.consult(qp.bh(), |_, subject, _| {
+            list.decide(place..=place, &subject, Occasion::Written, None, false)
+        });
+        if let Some(hit) = hit {
+            qp.stats().fault(hit.action.name());
+            self.apply(qp, hit, Queue::Send, None);
         }
     }
 
-    /// The QP is about to be modified.
-    pub(crate) fn modify(&self, qp: &dyn Target) -> Result {
-        call_result(self.decide(qp, Occasion::Call(Op::ModifyQp)))
+    /// The QP is about to be modified, perhaps to lead to `peer`. The caller holds no lock.
+    pub(crate) fn modify(&self, qp: &dyn Target, peer: Option<Gid>) -> Result {
+        let hit = self.decide(qp, Occasion::Call(Op::ModifyQp), peer, None);
+        call_result(hit.map(|(hit, _)| hit.action))
+    }
+
+    /// The QP now leads to `peer`.
+    pub(crate) fn connect(&self, peer: Gid, bh: &Bh) {
+        self.change(bh, |state| state.peer = Some(peer));
+    }
+
+    /// QP 1, whose send lock the caller holds, names this QP as that of connection `id`.
+    pub(crate) fn introduced(&self, id: u32, port: Option<u16>, bh: &Bh) {
+        let known = &mut self.state.lock(bh).connection;
+        if known.as_ref().is_none_or(|known| known.id != id) {
+            let (qp, caller) = (Some(self.qp), self.caller);
+            let owned = (Connection { qp, caller, port }, self.rules.scope.clone());
+            *known = Known::new(&self.rules.device, id, owned);
+        }
+    }
+
+    /// This is QP 1, and is about to send `message` or some other MAD.
+    pub(crate) fn manages(&self, message: Option<CmMessage>, bh: &Bh) {
+        self.change(bh, |_| self.rules.device.connections.set_leaving(message));
     }
 
     /// A request has been fetched. If a rule hits it, [`Self::start`] must follow.
-    pub(crate) fn request(&self, qp: &dyn Target, index: u32, work: &Work) -> Option<Injection> {
-        let message = Message::request(self.service, work)?;
-        let stage = Stage::Due(self.decide(qp, Occasion::Request(message))?);
+    pub(crate) fn request(
+        &self,
+        qp: &dyn Target,
+        index: u32,
+        request: &Request,
+        datagram: Option<&Path>,
+    ) -> Option<Injection> {
+        let (message, size) = (Message::request(self.service, &request.work)?, request.len);
+        let peer = datagram.map(|path| path.envelope.destination);
+        let (hit, _) = self.decide(qp, Occasion::Request(message), peer, Some(size))?;
         Some(Injection {
             index,
             message,
-            stage,
+            size,
+            stage: Stage::Due(hit),
         })
     }
 
     /// A request that a rule has hit is about to start, and nothing is outstanding.
     pub(crate) fn start(&self, qp: &dyn Target, injection: &mut Injection) -> Verdict {
-        let action = match injection.stage {
-            Stage::Due(action) => Some(action),
-            Stage::Retry => self.decide(qp, Occasion::Retry(injection.message)),
+        let retry = Occasion::Retry(injection.message);
+        let hit = match injection.stage {
+            Stage::Due(hit) => Some(hit),
+            Stage::Retry => self.decide(qp, retry, None, Some(injection.size)).unzip().0,
             Stage::Stopped => return Verdict::Stop,
         };
-        let apply = |action| self.apply(qp, action, Queue::Send, Some(injection.message));
-        let verdict = action.map_or(Verdict::Proceed, apply);
+        let apply = |hit| self.apply(qp, hit, Queue::Send, Some(injection.message));
+        let verdict = hit.map_or(Verdict::Proceed, apply);
         injection.stage = match verdict {
             Verdict::Rnr => Stage::Retry,
             _ => Stage::Stopped,
@@ -232,43 +323,48 @@ impl Hooks {
         verdict
     }
 
-    /// `body` is about to take a receive, and there is one.
-    pub(crate) fn receive(&self, qp: &dyn Target, body: &Body) -> Option<Verdict> {
-        let action = self.decide(qp, Occasion::Request(Message::receive(self.service, body)))?;
-        Some(self.apply(qp, action, Queue::Receive, None))
+    /// `packet` is about to take a receive, and there is one.
+    pub(crate) fn receive(&self, qp: &dyn Target, packet: &Packet) -> Option<Verdict> {
+        let receive = Occasion::Request(Message::receive(self.service, &packet.run.body));
+        let (hit, _) = self.decide(qp, receive, Some(packet.envelope.source), None)?;
+        Some(self.apply(qp, hit, Queue::Receive, None))
     }
 
-    /// A packet is about to leave. Sends it as the rules say.
+    /// A packet is about to leave, of a request of `size` bytes. Sends it as the rules say.
     pub(crate) fn packet(
         &self,
         qp: &dyn Target,
         path: &Path,
         op: Op,
+        size: u32,
         mut frame: Frame,
     ) -> Result<(), Undelivered> {
-        let (bh, total) = (qp.bh(), &self.rules.held);
-        let action = self.decide(qp, Occasion::Packet(op));
-        let overtaken = self.held.lock(bh).take(total, |packet| packet.gives_way);
+        let bh = qp.bh();
+        if self.consult(bh, |rules, subject, _| rules.is_port_down(subject.device)) {
+            return Err(Undelivered::NoRoute);
+        }
+        let (peer, size) = (
+            Some(path.envelope.destination),
+            (!op.is_response()).then_some(size),
+        );
+        let (hit, list) = self.decide(qp, Occasion::Packet(op), peer, size).unzip();
+        let overtaken = self.state.lock(bh).held.take(|packet| packet.gives_way);
         let emit = |frame| qp.port().emit(path, frame, bh);
         let hold = |frame, nanos, gives_way| {
-            let (path, due) = (*path, Time(system::now()).after(nanos));
-            let mut held = self.held.lock(bh);
-            held.push(
-                HeldPacket {
-                    frame,
-                    path,
-                    due,
-                    gives_way,
-                },
-                total,
-            )?;
+            let due = Time(system::now()).after(nanos);
+            let packet = HeldPacket {
+                frame,
+                path: *path,
+                due,
+                gives_way,
+                _ticket: list.and_then(Ticket::new).ok_or(Undelivered::Refused)?,
+            };
             // The other side may have found the rule spent since it hit.
-            self.disarmed.store(0, Relaxed);
-            drop(held);
+            self.change(bh, |state| state.held.push(packet))?;
             qp.wake_at(due);
             Ok(())
         };
-        let result = match action {
+        let result = match hit.map(|hit| hit.action) {
             Some(Action::Drop) => Ok(()),
             Some(Action::Delay(nanos)) => hold(frame, nanos, false),
             // Two hits in a row swap their packets.
@@ -302,11 +398,13 @@ impl Hooks {
     #[inline]
     pub(crate) fn release(&self, qp: &dyn Target) {
         while self.is_armed() {
-            let mut held = self.held.lock(qp.bh());
-            let Some(due) = held.next_due() else { return };
+            let mut state = self.state.lock(qp.bh());
+            let Some(due) = state.held.next_due() else {
+                return;
+            };
             let leaves = due <= Time(system::now()) && qp.step();
-            let packet = held.take(&self.rules.held, |_| leaves);
-            drop(held);
+            let packet = state.held.take(|_| leaves);
+            drop(state);
             let Some(packet) = packet else {
                 return qp.wake_at(due);
             };
@@ -314,9 +412,9 @@ impl Hooks {
         }
     }
 
-    /// The QP is reset, and loses the held packets.
+    /// The QP is reset, and loses its peer and the held packets.
     pub(crate) fn reset(&self, bh: &Bh) {
-        self.held.lock(bh).clear(&self.rules.held);
+        self.change(bh, |state| (state.held, state.peer) = Default::default());
     }
 }
 

@@ -29,8 +29,8 @@ const SMALL: u16 = 2200;
 pub(super) enum Purpose {
     Single,
     Several,
-    /// One packet of this operation, which a hook may change or copy.
-    Hooked(Op),
+    /// One packet of this operation and [`super::Departure::size`], which a hook may change or copy.
+    Hooked(Op, u32),
 }
 
 /// Why a packet was not written.
@@ -84,7 +84,7 @@ impl Batch {
             _ => len,
         };
         let packets = match (purpose, first.run.body) {
-            (Purpose::Single | Purpose::Hooked(_), _) => 1,
+            (Purpose::Single | Purpose::Hooked(..), _) => 1,
             (_, Body::Send(_)) => left,
             // Its extension header makes it longer than the next, which therefore ends the batch.
             _ if first.run.first => left.min(2),

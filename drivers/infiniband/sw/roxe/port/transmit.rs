@@ -40,7 +40,7 @@ pub(crate) trait Sender {
     fn is_hooked(&self) -> bool;
 
     /// Takes a packet that is about to leave, in place of [`Port::emit`].
-    fn hook(&self, path: &Path, op: Op, frame: Frame) -> Result<(), Undelivered>;
+    fn hook(&self, path: &Path, op: Op, size: u32, frame: Frame) -> Result<(), Undelivered>;
 }
 
 /// What keeps packets from leaving.
@@ -105,6 +105,8 @@ pub(crate) struct Departure<'a> {
     pub(crate) packet: &'a Packet,
     pub(crate) mtu: Mtu,
     pub(crate) payload: &'a Payload<'a>,
+    /// The length of the request that it belongs to, if it is no response.
+    pub(crate) size: u32,
     /// Whether another run is likely to follow in this turn, and may share a batch with this one.
     pub(crate) followed: bool,
 }
@@ -258,7 +260,7 @@ impl<'a, S: Sender> Transmitter<'a, S> {
     #[inline]
     fn purpose(&self, run: &Departure<'_>) -> Purpose {
         if self.qp.is_hooked() {
-            return Purpose::Hooked(Op::of(&run.packet.run.body));
+            return Purpose::Hooked(Op::of(&run.packet.run.body), run.size);
         }
         let several = self.batch.is_some() || run.followed || run.packet.run.packets > 1;
         match several && self.qp.port().takes_batches(run.path, self.qp.bh()) {
@@ -276,7 +278,7 @@ impl<'a, S: Sender> Transmitter<'a, S> {
         let frame = batch.finish().ok_or(Undelivered::Refused);
         let result = frame.and_then(|mut frame| match purpose {
             // A rule that holds packets back stands for the network, and not for a queue of ours.
-            Purpose::Hooked(op) => qp.hook(&path, op, frame),
+            Purpose::Hooked(op, size) => qp.hook(&path, op, size, frame),
             _ => {
                 self.wire
                     .outlet

@@ -6,20 +6,22 @@
 //! an [`Entry`] for each, and asks [`decide`] about every [`Occasion`] that they have an
 //! [`Interest`] in.
 
+mod chance;
 mod matching;
 mod names;
 mod parse;
+mod subject;
 mod words;
 
 pub use self::{
+    chance::Ordinals,
     matching::{
         decide,
+        is_port_down,
         Entry,
         Interest,
         Message,
-        Occasion,
-        Ordinals,
-        Subject, //
+        Occasion, //
     },
     parse::{
         parse,
@@ -27,11 +29,16 @@ pub use self::{
         Mistake,
         Problem, //
     },
+    subject::{
+        Caller,
+        Connection,
+        Subject, //
+    },
 };
 
 use crate::prelude::*;
 
-/// The most rules that a device holds, spent ones included.
+/// The most rules that a device or a scope holds, spent ones included.
 pub const MAX_RULES: usize = 1024;
 /// The longest line, in bytes.
 pub const MAX_LINE: usize = 1024;
@@ -40,7 +47,7 @@ pub const MAX_DELAY: u64 = 60_000_000_000;
 /// The chance that always hits.
 pub const CERTAIN: u32 = 1_000_000;
 
-/// What `op=` selects: a work request with its packets, a response, or a call.
+/// What `op=` selects: a work request with its packets, a response, a CM message, or a call.
 #[expect(missing_docs, reason = "the names are those of the verbs")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Op {
@@ -56,6 +63,11 @@ pub enum Op {
     Ack,
     ReadResponse,
     AtomicAck,
+    CmRequest,
+    CmReply,
+    CmReady,
+    CmDisconnect,
+    OpenDevice,
     AllocPd,
     AllocMr,
     AllocMw,
@@ -79,12 +91,17 @@ impl Op {
         (Self::BindMw..=Self::FastReg).contains(&self)
     }
 
-    fn is_response(self) -> bool {
+    /// Returns whether this is a packet from a responder.
+    pub fn is_response(self) -> bool {
         (Self::Ack..=Self::AtomicAck).contains(&self)
     }
 
+    fn is_cm(self) -> bool {
+        (Self::CmRequest..=Self::CmDisconnect).contains(&self)
+    }
+
     fn is_call(self) -> bool {
-        self >= Self::AllocPd
+        self >= Self::OpenDevice
     }
 }
 
@@ -128,7 +145,8 @@ impl Action {
         matches!(self, Drop | Duplicate | Delay(_) | Reorder | Corrupt | Mark)
     }
 
-    fn is_for_device(self) -> bool {
+    /// Returns whether it acts on the port or the whole device.
+    pub fn is_for_device(self) -> bool {
         matches!(self, Self::PortDown | Self::PortUp | Self::DeviceFatal)
     }
 
@@ -138,25 +156,31 @@ impl Action {
     }
 }
 
-/// A command name, cut after the character that holds the last byte which the kernel keeps.
+/// A name, cut after the character that holds the last of the `N - 3` bytes which the kernel keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Comm([u8; Self::KEPT + 3]);
+pub struct Name<const N: usize>([u8; N]);
 
-impl Comm {
-    const KEPT: usize = 15;
+/// The name of a process or a thread.
+pub type Comm = Name<{ 15 + 3 }>;
+/// The name of a device.
+pub type DeviceName = Name<{ 63 + 3 }>;
+
+impl<const N: usize> Name<N> {
+    const KEPT: usize = N.saturating_sub(3);
 
     /// Takes a name that can be printed between double quotes.
-    fn new(name: &str) -> Option<Self> {
+    fn new(name: &[u8]) -> Option<Self> {
+        let name = core::str::from_utf8(name).ok()?;
         if name.is_empty() || name.chars().any(|c| c.is_control() || c == '"') {
             return None;
         }
         let mut starts = name.char_indices().map(|(start, _)| start);
         let len = starts.find(|at| *at >= Self::KEPT).unwrap_or(name.len());
-        let mut comm = Self(Default::default());
-        for (to, from) in comm.0.iter_mut().zip(name.bytes().take(len)) {
+        let mut kept = Self([0; N]);
+        for (to, from) in kept.0.iter_mut().zip(name.bytes().take(len)) {
             *to = from;
         }
-        Some(comm)
+        Some(kept)
     }
 
     fn text(&self) -> &str {
@@ -164,8 +188,17 @@ impl Comm {
         text.trim_end_matches('\0')
     }
 
-    fn is(&self, comm: &[u8; 16]) -> bool {
-        let mut pairs = self.0.iter().zip(comm).take(Self::KEPT);
+    fn pairs<'a>(&'a self, name: &'a [u8]) -> impl Iterator<Item = (&'a u8, &'a u8)> {
+        let padded = name.iter().chain(core::iter::repeat(&0));
+        self.0.iter().zip(padded).take(Self::KEPT)
+    }
+
+    fn is(&self, name: &[u8]) -> bool {
+        self.pairs(name).all(|(ours, theirs)| ours == theirs)
+    }
+
+    fn is_any_case(&self, name: &[u8]) -> bool {
+        let mut pairs = self.pairs(name);
         pairs.all(|(ours, theirs)| ours.eq_ignore_ascii_case(theirs))
     }
 }
@@ -173,14 +206,22 @@ impl Comm {
 /// One rule. A selector that is `None` selects everything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rule {
+    /// The device's name.
+    pub device: Option<DeviceName>,
     /// The QP's number.
     pub qp: Option<Qpn>,
     /// The process that made the QP, or makes the call.
     pub pid: Option<u32>,
     /// The name of that process.
     pub comm: Option<Comm>,
+    /// The address at the other end.
+    pub peer: Option<Gid>,
+    /// The listener's port, of the connection that a CM message belongs to.
+    pub port: Option<u16>,
     /// The operation.
     pub op: Option<Op>,
+    /// The least and the most bytes of a message or a region.
+    pub size: Option<(u64, u64)>,
     /// The matches that pass first.
     pub skip: Option<u64>,
     /// The most hits, or `None` for no limit.

@@ -4,11 +4,17 @@
 
 pub mod batch;
 mod bytes;
+mod cm;
 mod envelope;
 mod middle;
 mod opcode;
 mod transport;
 
+pub use self::cm::{
+    CmKind,
+    CmMessage,
+    CM_HEAD, //
+};
 pub use self::envelope::{
     Envelope,
     Gid,

@@ -28,7 +28,8 @@ pub(crate) struct Ah {
 
 impl<D: Device> rdma::Ah<D> for Ah {
     fn create(pd: &Pd, address: Address, user: Option<UserData<'_, D>>) -> Result<Self> {
-        pd.engine.rules.check_call(Op::CreateAh)?;
+        pd.rules
+            .check_call_for(Op::CreateAh, Some(address.destination), None)?;
         let path = pd.engine.port.gids.path(&address)?;
         let charge = pd.charge(Resource::Ah)?;
         let publish = |user: UserData<'_, D>| {

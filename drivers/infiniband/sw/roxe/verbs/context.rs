@@ -10,7 +10,12 @@ use crate::{
     },
     doorbell::Owner,
     engine::Qp,
+    faults::{
+        InForce,
+        Listener, //
+    },
     prelude::*,
+    scopes::Scope,
     uapi::{
         depth::Shape,
         MapInfo,
@@ -25,6 +30,7 @@ use kernel::{
 };
 use roxe_kernel::{
     mem::SharedBuffer,
+    rdma::ContextEvents,
     sync::Entry, //
 };
 
@@ -33,7 +39,24 @@ pub(crate) struct Context {
     pub(super) owner: Arc<Owner<Qp>>,
     /// The rings, by the page offset at which they are mapped.
     rings: Arc<Table<SharedBuffer>>,
+    rules: InForce,
+    scope: Option<Arc<Scope>>,
     membership: Option<Membership>,
+    _listening: KVec<Entry<Listener>>,
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        self.scope.as_ref().inspect(|scope| scope.closed());
+    }
+}
+
+/// Returns the fault rules for a call, which a kernel consumer makes if no `user` does.
+pub(super) fn rules_of<D: Device>(device: &D, user: Option<&UserData<'_, D>>) -> InForce {
+    InForce {
+        device: device.engine().rules.clone(),
+        scope: user.and_then(|user| user.context().rules.scope.clone()),
+    }
 }
 
 /// The offer to map a ring. Dropping it leaves existing mappings alone.
@@ -89,11 +112,21 @@ impl Context {
 }
 
 impl<D: Device> rdma::Context<D> for Context {
-    fn create(device: &Arc<D>) -> Result<Self> {
+    fn create(device: &Arc<D>, events: Arc<ContextEvents>) -> Result<Self> {
+        let engine = device.engine();
+        let (scope, membership) = device.scopes().join(&engine.port.link, true)?;
+        let rules = InForce {
+            device: engine.rules.clone(),
+            scope: scope.as_ref().map(|scope| scope.rules.clone()),
+        };
+        rules.check_call(Op::OpenDevice)?;
         Ok(Self {
-            owner: Owner::new(&device.engine().fifo)?,
+            owner: Owner::new(&engine.fifo)?,
             rings: Table::new(1..=i32::MAX as u32)?,
-            membership: device.scopes().join(&device.engine().port.link, true)?,
+            _listening: rules.add_context(events)?,
+            rules,
+            scope,
+            membership,
         })
     }
 

@@ -12,6 +12,7 @@ use super::{
 use crate::{
     checks::Wakeup,
     engine::Engine,
+    faults::InForce,
     limits::{
         Charge,
         Resource, //
@@ -25,6 +26,7 @@ use roxe_kernel::rdma::PollBuffer;
 pub(crate) struct Cq {
     pub(super) queue: Arc<CompletionQueue>,
     engine: Arc<Engine>,
+    rules: InForce,
     offer: CurrentOffer,
     /// A checked user's has this.
     wakeup: Option<Arc<Wakeup>>,
@@ -44,8 +46,8 @@ impl<D: Device> rdma::Cq<D> for Cq {
         events: Arc<Events>,
         user: Option<UserData<'_, D>>,
     ) -> Result<(Self, u32)> {
-        let engine = device.engine();
-        engine.rules.check_call(Op::CreateCq)?;
+        let (engine, rules) = (device.engine(), context::rules_of(&**device, user.as_ref()));
+        rules.check_call(Op::CreateCq)?;
         let member = user
             .as_ref()
             .and_then(|user| user.context().member().cloned());
@@ -61,6 +63,7 @@ impl<D: Device> rdma::Cq<D> for Cq {
                 .transpose()?,
             queue,
             engine: engine.clone(),
+            rules,
             offer,
             _charge: charge,
         };
@@ -68,7 +71,7 @@ impl<D: Device> rdma::Cq<D> for Cq {
     }
 
     fn resize(&self, entries: u32, user: UserData<'_, D>) -> Result<u32> {
-        self.engine.rules.check_call(Op::ResizeCq)?;
+        self.rules.check_call(Op::ResizeCq)?;
         let shape =
             self.engine
                 .limits

@@ -84,7 +84,7 @@ impl Mr {
 
 impl<D: Device> rdma::Mr<D> for Mr {
     fn register(pd: &Pd, start: u64, len: u64, iova: u64, access: u32) -> Result<Self> {
-        pd.engine.rules.check_call(Op::RegMr)?;
+        pd.rules.check_call_for(Op::RegMr, None, Some(len))?;
         let access = Access(access);
         let on_demand = access.contains(Access::ON_DEMAND);
         if on_demand && (start, len) == (0, u64::MAX) {
@@ -117,7 +117,7 @@ impl<D: Device> rdma::Mr<D> for Mr {
     }
 
     fn allocate(pd: &Pd, pages: u32) -> Result<Self> {
-        pd.engine.rules.check_call(Op::AllocMr)?;
+        pd.rules.check_call(Op::AllocMr)?;
         let limits = &pd.engine.limits;
         limits.check("max_fast_reg_page_list_len", MAX_FAST_PAGES, pages)?;
         Self::new(pd, Resource::Mr, None, || {

@@ -2,10 +2,14 @@
 
 //! Protection domains.
 
-use super::Device;
+use super::{
+    context,
+    Device, //
+};
 use crate::{
     checks::Member,
     engine::Engine,
+    faults::InForce,
     limits::{
         Charge,
         Resource, //
@@ -17,6 +21,7 @@ use crate::{
 pub(crate) struct Pd {
     pub(super) engine: Arc<Engine>,
     pub(super) domain: Domain,
+    pub(super) rules: InForce,
     /// A user's standing in a scope.
     pub(super) member: Option<Arc<Member>>,
     charge: Option<Charge>,
@@ -33,9 +38,10 @@ impl<D: Device> rdma::Pd<D> for Pd {
     fn create(device: &Arc<D>, user: Option<UserData<'_, D>>) -> Result<Self> {
         static NEXT: Atomic<u64> = Atomic::new(0);
 
-        let engine = device.engine();
-        engine.rules.check_call(Op::AllocPd)?;
+        let (engine, rules) = (device.engine(), context::rules_of(&**device, user.as_ref()));
+        rules.check_call(Op::AllocPd)?;
         Ok(Self {
+            rules,
             engine: engine.clone(),
             domain: Domain(NEXT.fetch_add(1, Relaxed)),
             member: user

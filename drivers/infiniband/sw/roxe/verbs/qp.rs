@@ -13,6 +13,10 @@ use crate::{
         Queues,
         State, //
     },
+    faults::{
+        Hooks,
+        Selectable, //
+    },
     limits::{
         Charge,
         Resource, //
@@ -43,6 +47,7 @@ use roxe_kernel::{
 pub(crate) struct Qp {
     qp: Arc<engine::Qp>,
     _entry: Entry<engine::Qp>,
+    _in_scopes: KVec<Entry<KBox<dyn Selectable>>>,
     /// The receive ring's, and the send ring's.
     _offers: [Option<Offer>; 2],
     _charge: Option<Charge>,
@@ -97,7 +102,7 @@ fn queues(init: &QpInit<'_, impl Device>, exact: bool) -> Result<(Queues, [Optio
 impl<D: Device> rdma::Qp<D> for Qp {
     fn create(init: QpInit<'_, D>) -> Result<Self> {
         let engine = &init.pd.engine;
-        engine.rules.check_call(Op::CreateQp)?;
+        init.pd.rules.check_call(Op::CreateQp)?;
         let charge = init.pd.charge(Resource::Qp)?;
         let (service, mut entry) = match init.kind {
             ib::IB_QPT_RC => (Service::Rc, engine.qps.reserve()?),
@@ -114,6 +119,7 @@ impl<D: Device> rdma::Qp<D> for Qp {
                 .device
                 .scopes()
                 .join(&engine.port.link, false)?
+                .1
                 .map(|joined| joined.member),
         };
         let (queues, offers) = queues(&init, member.is_some())?;
@@ -122,8 +128,8 @@ impl<D: Device> rdma::Qp<D> for Qp {
         let number = Qpn::new(entry.number());
         let qp = engine::Qp::new(
             engine,
-            number,
-            service,
+            Hooks::new(init.pd.rules.clone(), number, service),
+            (number, service),
             init.pd.domain,
             owner.clone(),
             queues,
@@ -131,8 +137,10 @@ impl<D: Device> rdma::Qp<D> for Qp {
                 .map(|member| Checks::new(member, number))
                 .transpose()?,
         )?;
+        let in_scopes = init.pd.rules.add_qp(qp.clone())?;
         entry.fill(qp.clone())?;
         Ok(Self {
+            _in_scopes: in_scopes,
             qp,
             _entry: entry,
             _offers: offers,

@@ -13,6 +13,10 @@ use crate::{
     },
     port::Port,
     prelude::*,
+    scopes::{
+        Scope,
+        Scopes, //
+    },
     uapi::depth, //
 };
 use kernel::page::PAGE_SIZE;
@@ -121,13 +125,15 @@ fn width_and_speed(megabits: u32) -> (u32, u32) {
     }
 }
 
-pub(crate) fn port(port: &Port) -> PortAttributes {
+/// The core does not say for which context it asks, so a scope's view goes by the current process.
+pub(crate) fn port(port: &Port, scopes: &Scopes) -> PortAttributes {
     let (up, megabits) = Rtnl::with(|rtnl| match port.net.netdev() {
         Some(netdev) => (netdev.info().up, netdev.speed(rtnl)),
         None => (false, None),
     });
     let (width, speed) = width_and_speed(megabits.unwrap_or(0));
-    let (state, physical) = match (port.is_active(), up) {
+    let down = |scope: Arc<Scope>| scope.rules.is_port_down(&port.link.name());
+    let (state, physical) = match (port.is_active() && !scopes.current().is_some_and(down), up) {
         (true, _) => (IB_PORT_ACTIVE, IB_PORT_PHYS_STATE_LINK_UP),
         (false, true) => (IB_PORT_DOWN, IB_PORT_PHYS_STATE_POLLING),
         (false, false) => (IB_PORT_DOWN, IB_PORT_PHYS_STATE_DISABLED),

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     engine::Engine,
+    faults::InForce,
     limits::{
         Charge,
         Resource, //
@@ -31,6 +32,7 @@ use roxe_kernel::rdma::{
 pub(crate) struct Srq {
     pub(super) queue: Arc<RecvQueue>,
     engine: Arc<Engine>,
+    rules: InForce,
     offer: CurrentOffer,
     checked: bool,
     _charge: Option<Charge>,
@@ -43,7 +45,7 @@ impl<D: Device> rdma::Srq<D> for Srq {
         events: Arc<Events>,
         user: Option<UserData<'_, D>>,
     ) -> Result<Self> {
-        pd.engine.rules.check_call(Op::CreateSrq)?;
+        pd.rules.check_call(Op::CreateSrq)?;
         let (limits, kind) = (&pd.engine.limits, Kind::SharedReceive);
         let checked = pd.member.is_some();
         let shape = limits.shape(kind, [attributes.max_wr, attributes.max_sge, 0], checked)?;
@@ -52,6 +54,7 @@ impl<D: Device> rdma::Srq<D> for Srq {
         Ok(Self {
             queue: RecvQueue::new(shape, ring, pd.domain, Some(events))?,
             engine: pd.engine.clone(),
+            rules: pd.rules.clone(),
             offer,
             checked,
             _charge: charge,
@@ -73,7 +76,7 @@ impl<D: Device> rdma::Srq<D> for Srq {
         limit: Option<u32>,
         user: Option<UserData<'_, D>>,
     ) -> Result {
-        self.engine.rules.check_call(Op::ModifySrq)?;
+        self.rules.check_call(Op::ModifySrq)?;
         let mut current = self.offer.lock();
         let (limits, kind, old) = (&self.engine.limits, Kind::SharedReceive, self.queue.shape());
         let new = max_wr.map_or(Ok(old), |entries| {

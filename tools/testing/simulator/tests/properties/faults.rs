@@ -3,9 +3,12 @@
 //! Fault rules: their text, and what they hit.
 
 use crate::for_seeds;
-use roxe_proto::faults::{
-    decide, parse, Action, Entry, Interest, Line, Message, Occasion, Op, Ordinals, Problem,
-    Subject, MAX_LINE, MAX_RULES,
+use roxe_proto::{
+    faults::{
+        decide, is_port_down, parse, Action, Caller, Connection, Entry, Interest, Line, Message,
+        Occasion, Op, Ordinals, Problem, Subject, MAX_LINE, MAX_RULES,
+    },
+    wire::CmKind,
 };
 use roxe_simulator::prelude::*;
 
@@ -28,13 +31,22 @@ pub fn any_rule(rng: &mut Rng) -> Vec<String> {
     let chance = rng.pick(&["0%", "0.0001%", "1%", "12.05%", "100%"]);
     let comm = rng.pick(&["fio", "\"a #b\"", "kworker/u8:1", "größe"]);
     let optional = [
+        format!("device={}", rng.pick(&["roxe0", "\"a=b\""])),
         format!("qp={}", rng.between(1, 0xff_ffff)),
         format!("pid={}", rng.between(1, 1 << 22)),
         format!("comm={comm}"),
+        format!("peer={}", rng.pick(&["10.0.0.1", "fe80::1"])),
         format!("op={op}"),
+        match op {
+            "write" | "send" => format!("size={}", rng.pick(&["0", "1-2", "4096-"])),
+            _ => String::new(),
+        },
         format!("skip={}", rng.bits() >> rng.between(0, 63)),
     ];
-    let mut words: Vec<_> = optional.into_iter().filter(|_| rng.chance(50)).collect();
+    let mut words: Vec<_> = optional
+        .into_iter()
+        .filter(|word| !word.is_empty() && rng.chance(50))
+        .collect();
     words.push(format!("times={}", rng.pick(&["1", "77", "all"])));
     if rng.chance(50) {
         words.extend([format!("chance={chance}"), format!("seed={}", rng.bits())]);
@@ -44,25 +56,38 @@ pub fn any_rule(rng: &mut Rng) -> Vec<String> {
 }
 
 fn entries(text: &str) -> Vec<Entry> {
-    let entry = |line| match line {
-        Ok(Line::Rule(rule)) => Entry::from(rule),
+    let entry = |(line, id)| match line {
+        Ok(Line::Rule(rule)) => Entry { id, ..rule.into() },
         other => panic!("{text:?} gave {other:?}"),
     };
-    parse(text.as_bytes(), 0).map(entry).collect()
+    parse(text.as_bytes(), 0, 0).zip(1..).map(entry).collect()
 }
 
 fn mistake(text: &str, held: usize) -> Option<(usize, &str, Problem)> {
-    let mistake = parse(text.as_bytes(), held).find_map(Result::err)?;
+    let mistake = parse(text.as_bytes(), held, 0).find_map(Result::err)?;
     let word = std::str::from_utf8(mistake.word).unwrap();
     Some((mistake.line, word, mistake.problem))
 }
 
-fn qp(number: u32) -> Subject {
-    Subject {
-        qp: Some(Qpn::new(number)),
+fn qp(number: u32) -> Subject<'static> {
+    let caller = Caller {
         pid: 100,
+        own_pid: 2,
         comm: *b"a_long_programs\0",
+        thread: *b"worker\0\0\0\0\0\0\0\0\0\0",
+    };
+    Subject {
+        device: b"roxe0\0\0",
+        qp: Some(Qpn::new(number)),
+        caller,
+        peer: "::ffff:10.0.0.2".parse().ok(),
+        size: Some(100),
+        cm: None,
     }
+}
+
+fn action(rules: &mut [Entry], subject: &Subject, occasion: Occasion) -> Option<Action> {
+    decide(rules, subject, occasion, None, false).map(|entry| entry.rule.action)
 }
 
 fn request(op: Op, reliable: bool) -> Occasion {
@@ -79,8 +104,9 @@ fn hits(text: &str, count: u32, mut noise: impl FnMut() -> Option<(u32, Occasion
     let mut rules = entries(text);
     let mut ordinals = [Ordinals::default(), Ordinals::default()];
     let mut offer = |number: u32, occasion| {
-        let ordinal = ordinals[number as usize - 17].next(1, occasion);
-        decide(&mut rules, &qp(number), occasion, Some(ordinal)).is_some()
+        let ordinals = &mut ordinals[number as usize - 17];
+        ordinals.advance();
+        decide(&mut rules, &qp(number), occasion, Some(ordinals), false).is_some()
     };
     let is_hit = |_: &u32| {
         while let Some((number, occasion)) = noise() {
@@ -104,14 +130,16 @@ fn case_spacing_order_and_comments_do_not_matter() {
     for_seeds(5_000, |rng| {
         let mut words = any_rule(rng);
         let clean = entries(&words.join(" "));
-        let mut text = rng.pick(&["", "\u{feff}", "\r\n", "# drop\n\n"]).to_owned();
+        let mut text = rng
+            .pick(&["", "\u{feff}", "\r\n", "# drop\n\n", "# drop\r"])
+            .to_owned();
         while !words.is_empty() {
             let mut word = words.remove(rng.between(0, words.len() as u32 - 1) as usize);
-            if !word.starts_with("comm") && rng.chance(50) {
+            if !word.starts_with("comm") && !word.starts_with("device") && rng.chance(50) {
                 word.make_ascii_uppercase();
             }
             text += rng.pick(&[" ", "\t", "   "]);
-            text += &word.replace('=', rng.pick(&["=", " = ", "= ", "\t="]));
+            text += &word.replacen('=', rng.pick(&["=", " = ", "= ", "\t="]), 1);
         }
         text += rng.pick(&["", "\n", "\r\n", " # qp=x\r\n \r\n", "#"]);
         assert_eq!(entries(&text), clean, "{text:?}");
@@ -121,6 +149,9 @@ fn case_spacing_order_and_comments_do_not_matter() {
 #[test]
 fn values_have_several_spellings() {
     for (typed, clean) in [
+        ("size=-4k drop", "size=0-4096 times=1 drop"),
+        ("size=0x10..1MiB drop", "size=16-1048576 times=1 drop"),
+        ("op=ready port=1 drop", "port=1 op=cm_ready times=1 drop"),
         ("qp=0x000011 drop", "qp=17 times=1 drop"),
         ("delay=1.5 MS", "times=1 delay=1500us"),
         ("chance=.5 % drop", "times=all chance=0.5% seed=0 drop"),
@@ -151,6 +182,12 @@ fn a_mistake_names_its_word() {
             "status=success",
             "errno=512",
             "drop=1",
+            "size=2-1",
+            "size=-",
+            "size=1.5K",
+            "size=17179869184G",
+            "peer=10.0.0",
+            "port=65536",
             "clear",
         ]);
         let mut words = any_rule(rng);
@@ -175,9 +212,24 @@ fn a_rule_that_could_never_hit_is_refused() {
         ("op=ack qp_fatal", "qp_fatal", NotForOp),
         ("op=send errno=EIO", "errno=EIO", NotForOp),
         ("op=send status=mw_bind_err", "status=mw_bind_err", NotForOp),
-        ("qp=17 op=reg_mr errno=EIO", "qp=17", NotForCall),
+        ("op=cm_reply rnr", "rnr", NotForOp),
+        ("drop remove", "remove", NotFirst),
+        ("remove", "remove", NoAction),
     ] {
         assert_eq!(mistake(text, 0), Some((1, word, problem)));
+    }
+    for text in [
+        "qp=17 op=reg_mr errno=EIO",
+        "peer=::1 op=reg_mr errno=EIO",
+        "port=1 op=send drop",
+        "port=1 qp_fatal",
+        "size=1 op=recv rnr",
+    ] {
+        let (_, word, problem) = mistake(text, 0).unwrap();
+        assert!(
+            text.starts_with(word) && matches!(problem, OnlyFor(_)),
+            "{text}"
+        );
     }
 }
 
@@ -212,12 +264,12 @@ fn skip_and_times_count_only_matches() {
 fn every_rule_counts_and_the_first_acts() {
     assert_eq!(hits("skip=3 drop\nskip=1 drop", 9, || None), [1, 3]);
     let mut rules = entries("drop\ncorrupt");
-    let actions = [(); 3].map(|()| decide(&mut rules, &qp(17), WRITE, None));
+    let actions = [(); 3].map(|()| action(&mut rules, &qp(17), WRITE));
     assert_eq!(actions, [Some(Action::Drop), Some(Action::Corrupt), None]);
 }
 
 #[test]
-fn chance_depends_on_the_seed_and_on_no_other_traffic() {
+fn chance_depends_on_the_seed_and_on_no_other_traffic_or_rule() {
     for_seeds(100, |rng| {
         let (percent, seed) = (rng.between(5, 95), rng.bits() >> 1);
         let text = |seed| format!("chance={percent}% seed={seed} drop");
@@ -228,6 +280,8 @@ fn chance_depends_on_the_seed_and_on_no_other_traffic() {
         let others = [(18, WRITE), (17, Occasion::Packet(Op::Ack))];
         let noise = || rng.chance(50).then(|| rng.pick(&others));
         assert_eq!(hits(&text(seed), 2_000, noise), alone);
+        let before = format!("op=read {0}\nchance=0% corrupt\n{0}", text(seed));
+        assert_eq!(hits(&before, 2_000, || None), alone);
     });
 }
 
@@ -245,12 +299,21 @@ fn what_rules_select() {
         ("pid=101 drop", 17, WRITE, false),
         ("comm=A_Long_Programs_Name drop", 17, WRITE, true),
         ("comm=a_long drop", 17, WRITE, false),
+        ("pid=2 drop", 17, WRITE, false),
+        ("comm=worker drop", 17, WRITE, false),
+        ("device=roxe0 drop", 17, WRITE, true),
+        ("device=roxe drop", 17, WRITE, false),
+        ("peer=10.0.0.2 size=100 drop", 17, WRITE, true),
+        ("peer=10.0.0.3 drop", 17, WRITE, false),
+        ("size=101- drop", 17, WRITE, false),
+        ("size=100 qp_fatal", 17, Occasion::Written, false),
+        ("errno=EIO", 17, Occasion::Call(Op::OpenDevice), false),
+        ("op=cm_request drop", 17, WRITE, false),
         ("drop", 1, WRITE, true),
         ("qp_fatal", 1, Occasion::Written, false),
         ("qp=1 qp_fatal", 1, Occasion::Written, true),
         ("skip=0 qp_fatal", 17, Occasion::Written, false),
         ("skip=0 port_down", 17, send, true),
-        ("times=all port_down", 17, send, false),
         ("status=rem_op_err", 17, send, true),
         ("status=rem_op_err", 17, request(Op::Send, false), false),
         ("status=rem_access_err", 17, send, false),
@@ -258,9 +321,52 @@ fn what_rules_select() {
         ("rnr", 17, request(Op::Write, true), false),
         ("errno=EIO", 17, Occasion::Call(Op::ModifyQp), true),
     ] {
-        let action = decide(&mut entries(text), &qp(number), occasion, None);
+        let action = action(&mut entries(text), &qp(number), occasion);
         assert_eq!(action.is_some(), expected, "{text} on {occasion:?}");
     }
+}
+
+#[test]
+fn what_rules_select_among_cm_messages() {
+    let connection = Connection {
+        qp: Some(Qpn::new(17)),
+        caller: qp(17).caller,
+        port: Some(7174),
+    };
+    let subject = Subject {
+        cm: Some((CmKind::Ready, connection)),
+        caller: Caller::default(),
+        ..qp(1)
+    };
+    for (text, on_a_device, in_a_scope) in [
+        ("drop", true, false),
+        ("pid=100 drop", false, false),
+        ("qp=1 pid=100 drop", true, true),
+        ("qp=1 pid=2 comm=worker drop", false, true),
+        ("qp=17 op=cm_ready drop", true, true),
+        ("qp=18 op=cm_ready drop", false, false),
+        ("op=cm_reply drop", false, false),
+        ("port=7174 drop", true, true),
+        ("port=7175 drop", false, false),
+    ] {
+        let hits = [false, true].map(|scoped| {
+            let mut rules = [Entry {
+                scoped,
+                ..entries(text)[0]
+            }];
+            action(&mut rules, &subject, Occasion::Packet(Op::Send)).is_some()
+        });
+        assert_eq!(hits, [on_a_device, in_a_scope], "{text}");
+    }
+}
+
+#[test]
+fn the_last_rule_to_act_on_a_port_decides() {
+    let mut rules = entries("port_up\nport_down\ndevice=b port_up\nport_up");
+    for (entry, acted) in rules.iter_mut().zip([1, 2, 3, 0]) {
+        entry.acted = acted;
+    }
+    assert!(is_port_down(&rules, b"a") && !is_port_down(&rules, b"b"));
 }
 
 #[test]
@@ -277,10 +383,12 @@ fn a_rule_needs_only_the_qps_that_it_can_hit() {
         ("op=read_response drop", Rc, Packets, None),
         ("op=read_response drop", Ud, None, None),
         ("qp=999999 drop", Ud, None, None),
+        ("peer=::1 drop", Rc, None, None),
+        ("peer=::1 drop", Ud, Packets, Route),
         ("op=send rnr", Rc, Requests, None),
         ("errno=EIO", Rc, None, None),
     ] {
-        let Some(Ok(Line::Rule(rule))) = parse(text.as_bytes(), 0).next() else {
+        let Some(Ok(Line::Rule(rule))) = parse(text.as_bytes(), 0, 0).next() else {
             panic!("{text} is no rule");
         };
         let interest = |hits| {

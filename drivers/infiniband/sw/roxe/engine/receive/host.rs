@@ -7,9 +7,12 @@ use crate::{
         Pauses,
         Subject, //
     },
-    engine::turn::{
-        Due,
-        Turn, //
+    engine::{
+        management,
+        turn::{
+            Due,
+            Turn, //
+        },
     },
     faults::{
         Target,
@@ -106,6 +109,9 @@ impl<'a> Host<'a> {
         completion.ipv4 = packet.envelope.is_ipv4();
         // Connection management finds the GID to answer from by its VLAN.
         let qp = self.turn.qp;
+        if qp.number == Qpn::GSI {
+            management::arrived(self.turn, self.payload, &packet.run);
+        }
         if !qp.is_user() {
             let own = qp
                 .engine
@@ -121,7 +127,7 @@ impl responder::Host for Host<'_> {
     fn take_receive(&mut self) -> Option<Result<u64, Cause>> {
         let (turn, rq) = (self.turn, &self.turn.qp.queues.rq);
         if turn.is_selected(Interest::Requests) && self.verdict.is_none() && rq.len() > 0 {
-            let ask = |packet: &Packet| turn.qp.apart.hooks.receive(turn, &packet.run.body);
+            let ask = |packet: &Packet| turn.qp.apart.hooks.receive(turn, packet);
             self.verdict = self.packet.and_then(ask);
         }
         let failure = match self.verdict {

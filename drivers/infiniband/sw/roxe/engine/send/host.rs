@@ -117,7 +117,10 @@ impl Host<'_> {
         turn.stats.add(Counter::SendWrs, 1);
         requests.signaled = wqe.signaled || qp.queues.signal_all;
         if turn.is_selected(Interest::Requests) && matches!(qp.state(), State::Rts | State::Sqd) {
-            requests.injection = qp.apart.hooks.request(turn, index, &wqe.request.work);
+            requests.injection =
+                qp.apart
+                    .hooks
+                    .request(turn, index, &wqe.request, wqe.path.as_ref());
         }
         requests.injection.is_none().then_some(wqe.request)
     }

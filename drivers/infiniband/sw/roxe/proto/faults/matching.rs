@@ -1,29 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a rule matches, and which matches hit.
+//! What a rule matches, and which rule acts.
 
 use super::{
+    chance::Draws,
     Action,
     Op,
+    Ordinals,
     Rule,
-    CERTAIN, //
+    Subject, //
 };
 use crate::{
-    number::mix,
     prelude::*,
     request::Work, //
 };
-
-/// Whose packet, request or call it is.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Subject {
-    /// The QP, if there is one.
-    pub qp: Option<Qpn>,
-    /// The process that made the QP, or makes the call.
-    pub pid: u32,
-    /// Its name, padded with zeros.
-    pub comm: [u8; 16],
-}
 
 /// What decides the ways in which a work request can fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,8 +119,8 @@ impl Action {
         };
         match self {
             Self::Errno(_) => op.is_call(),
-            _ if self.is_for_packets() => op.is_message() || op.is_response(),
-            _ => !op.is_call() && !op.is_response() && best_case.can_have(self),
+            _ if self.is_for_packets() => op.is_message() || op.is_response() || op.is_cm(),
+            _ => op <= Op::Recv && best_case.can_have(self),
         }
     }
 }
@@ -146,73 +136,21 @@ pub enum Occasion {
     Retry(Message),
     /// A verb is called.
     Call(Op),
-    /// The rule has just been written. The subject is a QP in use, or has none for the device.
+    /// The rule has just been written, and the QP is in use.
     Written,
 }
 
-/// Numbers the occasions of one QP, which makes `chance` independent of all other QPs.
-///
-/// Each kind has its own count, since how they interleave depends on timing.
-#[derive(Debug, Default)]
-pub struct Ordinals {
-    epoch: u32,
-    counts: [u64; 5],
-}
-
-impl Ordinals {
-    /// Returns the ordinal of `occasion`. All counts restart when `epoch` changes.
-    pub fn next(&mut self, epoch: u32, occasion: Occasion) -> u64 {
-        if self.epoch != epoch {
-            (self.epoch, self.counts) = (epoch, Default::default());
-        }
-        let [requests, receives, packets, responses, others] = &mut self.counts;
-        let (kind, count) = match occasion {
-            Occasion::Request(Message { op: Op::Recv, .. }) => (0, receives),
-            Occasion::Request(_) | Occasion::Retry(_) => (1, requests),
-            Occasion::Packet(op) if op.is_response() => (2, responses),
-            Occasion::Packet(_) => (3, packets),
-            Occasion::Call(_) | Occasion::Written => (4, others),
-        };
-        *count = count.wrapping_add(1);
-        (*count << 3) | kind
-    }
-}
-
 impl Rule {
-    fn selects(&self, subject: &Subject) -> bool {
-        // Nothing recovers the management QP from an error, so it must be asked for by number.
-        let spared = subject.qp == Some(Qpn::GSI) && !self.action.is_for_packets();
-        self.qp.map_or(!spared, |qp| subject.qp == Some(qp))
-            && self.pid.is_none_or(|pid| pid == subject.pid)
-            && self.comm.is_none_or(|comm| comm.is(&subject.comm))
-    }
-
     /// Returns whether the rule acts as soon as it is written.
     pub fn acts_at_once(&self) -> bool {
-        let waits = self.op.is_some() || self.skip.is_some() || self.chance.is_some();
-        self.action.stands_alone() && !waits
+        let counts = self.skip.is_some() || self.chance.is_some();
+        self.action.stands_alone() && !counts && self.op.is_none() && self.size.is_none()
     }
 
     /// Returns whether the rule acts once when written, and needs no QP for that.
     pub fn needs_no_qp(&self) -> bool {
         let selective = self.qp.is_some() || self.pid.is_some() || self.comm.is_some();
-        self.acts_at_once() && self.action.is_for_device() && !selective
-    }
-
-    fn matches(&self, subject: &Subject, occasion: Occasion) -> bool {
-        let action = self.action;
-        // Receives must be asked for, or one SEND would match at both of its ends.
-        let names = |op: Op| self.op.map_or(op != Op::Recv, |own| own == op);
-        let fits = match occasion {
-            Occasion::Packet(op) => action.is_for_packets() && names(op),
-            Occasion::Request(message) => {
-                message.can_have(action) && names(message.op) && !self.needs_no_qp()
-            }
-            Occasion::Retry(message) => action == Action::Rnr && names(message.op),
-            Occasion::Call(op) => matches!(action, Action::Errno(_)) && names(op),
-            Occasion::Written => self.acts_at_once() && self.needs_no_qp() == subject.qp.is_none(),
-        };
-        fits && self.selects(subject)
+        self.acts_at_once() && self.action.is_for_device() && !selective && self.peer.is_none()
     }
 }
 
@@ -227,6 +165,8 @@ pub enum Interest {
     Route,
     /// To see each of those packets.
     Packets,
+    /// That nothing reaches it or leaves it, since its port is down in its scope.
+    Silence,
 }
 
 /// A rule in force.
@@ -236,8 +176,14 @@ pub struct Entry {
     pub rule: Rule,
     /// How often it has matched before it was spent.
     pub matches: u64,
-    /// How often it has acted.
+    /// How often it has hit.
     pub hits: u64,
+    /// Tells it from all other entries. The host sets this, and not to 0.
+    pub id: u64,
+    /// When it last acted on the port or the device, by a count of the host's, or 0.
+    pub acted: u64,
+    /// Whether it is a scope's.
+    pub scoped: bool,
 }
 
 impl From<Rule> for Entry {
@@ -246,6 +192,9 @@ impl From<Rule> for Entry {
             rule,
             matches: 0,
             hits: 0,
+            id: 1,
+            acted: 0,
+            scoped: false,
         }
     }
 }
@@ -257,11 +206,16 @@ impl Entry {
     }
 
     /// Returns what the rule needs of a QP.
-    pub fn interest(&self, subject: &Subject, service: Service) -> Interest {
+    pub fn interest(&self, subject: &Subject<'_>, service: Service) -> Interest {
         let (rule, reliable) = (&self.rule, service == Service::Rc);
-        let sends_op = reliable || rule.op.is_none_or(|op| op <= Op::Write);
+        let sends_op = reliable || rule.op.is_none_or(|op| op <= Op::Write || op.is_cm());
+        // A UD QP may talk to any peer.
+        let peer = match service {
+            Service::Ud => rule.peer,
+            _ => subject.peer,
+        };
         match rule.action {
-            _ if !rule.selects(subject) => Interest::None,
+            _ if !self.selects(&Subject { peer, ..*subject }) => Interest::None,
             Action::Errno(_) => Interest::None,
             action if !action.is_for_packets() && self.is_live() => Interest::Requests,
             action if !action.is_for_packets() || !sends_op => Interest::None,
@@ -271,33 +225,70 @@ impl Entry {
             _ => Interest::None,
         }
     }
+
+    /// Returns whether an occasion of a subject that the rule selects is a match.
+    fn fits(&self, subject: &Subject<'_>, occasion: Occasion) -> bool {
+        let (rule, action) = (&self.rule, self.rule.action);
+        // A receive must be asked for, or one SEND would match at both of its ends. So must an
+        // open, or a rule for all calls would let no program get as far as another.
+        let unasked = |op| !matches!(op, Op::Recv | Op::OpenDevice);
+        let names = |op: Op| rule.op.map_or(unasked(op), |own| own == op || own.is_cm());
+        let fits = match occasion {
+            Occasion::Packet(op) => action.is_for_packets() && names(op),
+            Occasion::Request(message) => {
+                let done = rule.needs_no_qp() && self.hits > 0;
+                message.can_have(action) && names(message.op) && !done
+            }
+            Occasion::Retry(message) => action == Action::Rnr && names(message.op),
+            Occasion::Call(op) => matches!(action, Action::Errno(_)) && names(op),
+            Occasion::Written => rule.acts_at_once(),
+        };
+        let is_size = |(least, most)| subject.size.is_some_and(|n| (least..=most).contains(&n));
+        fits && rule.size.is_none_or(is_size)
+    }
 }
 
-/// Counts an occasion against every rule that matches, and returns what the first to hit does.
+/// Counts an occasion against every rule that matches, and returns the first that hits.
 ///
-/// `ordinal` comes from the QP's [`Ordinals`]. Without a QP, a rule numbers its own matches.
-pub fn decide(
-    entries: &mut [Entry],
-    subject: &Subject,
+/// None hits if the occasion is `taken` by a rule of another list. Without the `ordinals` of a QP,
+/// a rule numbers its own matches.
+pub fn decide<'a>(
+    entries: &'a mut [Entry],
+    subject: &Subject<'_>,
     occasion: Occasion,
-    ordinal: Option<u64>,
-) -> Option<Action> {
-    let mut action = None;
-    for (entry, place) in entries.iter_mut().zip(0..) {
-        let rule = &entry.rule;
-        if !entry.is_live() || !rule.matches(subject, occasion) {
+    mut ordinals: Option<&mut Ordinals>,
+    taken: bool,
+) -> Option<&'a Entry> {
+    let (mut first, mut draws) = (None, Draws::default());
+    for entry in entries {
+        if !entry.is_live() || !entry.selects(subject) {
+            continue;
+        }
+        let (seed, chance) = (entry.rule.seed, entry.rule.chance);
+        // QP 1 also sends what a rule for some connections never sees.
+        let shared = subject.cm.is_some() && (entry.scoped || entry.rule.is_for_cm());
+        let numbering = ordinals.as_mut().filter(|_| chance.is_some() && !shared);
+        let ordinal = numbering.and_then(|ordinals| ordinals.next(entry, occasion));
+        if !entry.fits(subject, occasion) {
             continue;
         }
         entry.matches = entry.matches.saturating_add(1);
-        // The place keeps two rules with one seed from wanting the same occasions.
-        let roll = || mix(mix(rule.seed, place), ordinal.unwrap_or(entry.matches));
-        let lucky =
-            |chance| (roll() >> 32).saturating_mul(CERTAIN.into()) >> 32 < u64::from(chance);
-        let due = entry.matches > rule.skip.unwrap_or(0) && rule.chance.is_none_or(lucky);
-        if due && action.is_none() {
+        let lucky = |chance| draws.is_lucky(seed, chance, ordinal.unwrap_or(entry.matches));
+        let due = chance.is_none_or(lucky) && entry.matches > entry.rule.skip.unwrap_or(0);
+        if due && !taken && first.is_none() {
             entry.hits = entry.hits.saturating_add(1);
-            action = Some(rule.action);
+            first = Some(&*entry);
         }
     }
-    action
+    first
+}
+
+/// Returns whether `port_down` has acted on the device of that name, and no `port_up` since.
+pub fn is_port_down(entries: &[Entry], device: &[u8]) -> bool {
+    let is_for_port = |action| matches!(action, Action::PortDown | Action::PortUp);
+    let changes = entries.iter().filter(|entry| {
+        entry.acted > 0 && is_for_port(entry.rule.action) && entry.selects_device(device)
+    });
+    let last = changes.max_by_key(|entry| entry.acted);
+    last.is_some_and(|entry| entry.rule.action == Action::PortDown)
 }

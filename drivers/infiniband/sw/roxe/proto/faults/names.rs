@@ -33,6 +33,13 @@ impl<T: Copy + PartialEq> Names<T> {
     fn text(&self, of: T) -> &'static str {
         self.name(of).map_or("", text)
     }
+
+    /// Writes one name for each meaning, with a space before and `suffix` after it.
+    pub(super) fn list(&self, out: &mut dyn fmt::Write, suffix: &str) -> fmt::Result {
+        let is_first = |(name, value): &&(&CStr, T)| self.name(*value) == Some(name);
+        let mut names = self.0.iter().filter(is_first);
+        names.try_for_each(|(name, _)| write!(out, " {}{suffix}", text(name)))
+    }
 }
 
 fn text(name: &CStr) -> &str {
@@ -54,6 +61,15 @@ pub(super) const OPS: Names<Op> = Names(&[
     (c"ack", Op::Ack),
     (c"read_response", Op::ReadResponse),
     (c"atomic_ack", Op::AtomicAck),
+    (c"cm_request", Op::CmRequest),
+    (c"request", Op::CmRequest),
+    (c"cm_reply", Op::CmReply),
+    (c"reply", Op::CmReply),
+    (c"cm_ready", Op::CmReady),
+    (c"ready", Op::CmReady),
+    (c"cm_disconnect", Op::CmDisconnect),
+    (c"disconnect", Op::CmDisconnect),
+    (c"open_device", Op::OpenDevice),
     (c"alloc_pd", Op::AllocPd),
     (c"alloc_mr", Op::AllocMr),
     (c"alloc_mw", Op::AllocMw),
@@ -138,6 +154,19 @@ pub(super) const TIME_UNITS: Names<u64> = Names(&[
     (c"ns", 1),
 ]);
 
+pub(super) const SIZE_UNITS: Names<u64> = Names(&[
+    (c"B", 1),
+    (c"K", 1 << 10),
+    (c"KB", 1 << 10),
+    (c"KiB", 1 << 10),
+    (c"M", 1 << 20),
+    (c"MB", 1 << 20),
+    (c"MiB", 1 << 20),
+    (c"G", 1 << 30),
+    (c"GB", 1 << 30),
+    (c"GiB", 1 << 30),
+]);
+
 const PERCENT: u32 = CERTAIN / 100;
 pub(super) const CHANCE_UNITS: Names<u64> = Names(&[(c"%", PERCENT as u64)]);
 
@@ -185,21 +214,41 @@ fn write_percent(f: &mut fmt::Formatter<'_>, chance: u32) -> fmt::Result {
     f.write_str("%")
 }
 
+fn write_name(f: &mut fmt::Formatter<'_>, key: &str, name: &str) -> fmt::Result {
+    match name.contains([' ', '=', '#', '\'']) {
+        true => write!(f, "{key}=\"{name}\" "),
+        false => write!(f, "{key}={name} "),
+    }
+}
+
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(device) = &self.device {
+            write_name(f, "device", device.text())?;
+        }
         if let Some(qp) = self.qp {
             write!(f, "qp={} ", qp.get())?;
         }
         if let Some(pid) = self.pid {
             write!(f, "pid={pid} ")?;
         }
-        match self.comm.as_ref().map(|comm| comm.text()) {
-            Some(comm) if comm.contains([' ', '=', '#', '\'']) => write!(f, "comm=\"{comm}\" ")?,
-            Some(comm) => write!(f, "comm={comm} ")?,
-            None => {}
+        if let Some(comm) = &self.comm {
+            write_name(f, "comm", comm.text())?;
+        }
+        if let Some(peer) = self.peer {
+            write!(f, "peer={} ", peer.to_canonical())?;
+        }
+        if let Some(port) = self.port {
+            write!(f, "port={port} ")?;
         }
         if let Some(op) = self.op {
             write!(f, "op={} ", OPS.text(op))?;
+        }
+        match self.size {
+            Some((least, most)) if least == most => write!(f, "size={least} ")?,
+            Some((least, u64::MAX)) => write!(f, "size={least}- ")?,
+            Some((least, most)) => write!(f, "size={least}-{most} ")?,
+            None => {}
         }
         if let Some(skip) = self.skip {
             write!(f, "skip={skip} ")?;

@@ -13,12 +13,16 @@ use super::{
         TIME_UNITS, //
     },
     words::{
+        address,
+        lines,
         number,
+        sizes,
         without,
         Words, //
     },
     Action,
     Comm,
+    DeviceName,
     Op,
     Rule,
     CERTAIN,
@@ -26,7 +30,7 @@ use super::{
     MAX_LINE,
     MAX_RULES, //
 };
-use crate::number::Qpn;
+use crate::prelude::*;
 use core::{
     fmt,
     ops::RangeInclusive, //
@@ -37,6 +41,8 @@ use core::{
 pub enum Line {
     /// Add this rule.
     Rule(Rule),
+    /// Remove the newest rule that is like this.
+    Remove(Rule),
     /// Remove all rules so far.
     Clear,
 }
@@ -56,12 +62,14 @@ pub enum Problem {
     NoAction,
     /// It is an action that the rule's operation cannot have.
     NotForOp,
-    /// It selects a QP for a call that has none.
-    NotForCall,
+    /// It is a selector that the rule's operation or action has no use for. It is for this.
+    OnlyFor(&'static str),
     /// It is a seed in a rule that leaves nothing to chance.
     NoChance,
     /// It is `clear`, beside other words.
     NotAlone,
+    /// It is `remove`, after another word.
+    NotFirst,
     /// It starts a line above [`MAX_LINE`].
     TooLong,
     /// It starts a rule beyond [`MAX_RULES`].
@@ -96,21 +104,46 @@ impl fmt::Display for Mistake<'_> {
             Problem::SecondAction => f.write_str("is a second action; a rule has one"),
             Problem::NoAction => f.write_str("ends a rule that has no action"),
             Problem::NotForOp => f.write_str("cannot happen to that op"),
-            Problem::NotForCall => f.write_str("selects no call but modify_qp"),
+            Problem::OnlyFor(what) => write!(f, "selects only {what}"),
             Problem::NoChance => f.write_str("needs a chance"),
             Problem::NotAlone => f.write_str("must be alone on its line"),
+            Problem::NotFirst => f.write_str("must start its line"),
             Problem::TooLong => write!(f, "starts a line above the limit of {MAX_LINE} bytes"),
             Problem::TooMany => write!(f, "is beyond the limit of {MAX_RULES} rules"),
         }
     }
 }
 
+impl Mistake<'_> {
+    /// Writes the words that would have been understood, if there is a list, each after a space.
+    pub fn write_valid(&self, out: &mut dyn fmt::Write) -> fmt::Result {
+        match (self.problem, KEYS.find(Words(self.word).word())) {
+            (Problem::Unknown, _) => {
+                KEYS.list(out, "=")?;
+                PLAIN_ACTIONS.list(out, "")
+            }
+            (Problem::NoAction, _) => {
+                PLAIN_ACTIONS.list(out, "")?;
+                out.write_str(" delay= status= errno=")
+            }
+            (Problem::Takes(_), Some(Key::Op)) => OPS.list(out, ""),
+            (Problem::Takes(_), Some(Key::Status)) => STATUSES.list(out, ""),
+            (Problem::Takes(_), Some(Key::Errno)) => ERRNOS.list(out, ""),
+            _ => Ok(()),
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Key {
+    Device,
     Qp,
     Pid,
     Comm,
+    Peer,
+    Port,
     Op,
+    Size,
     Skip,
     Times,
     Chance,
@@ -118,14 +151,17 @@ enum Key {
     Delay,
     Status,
     Errno,
-    Clear,
 }
 
 const KEYS: Names<Key> = Names(&[
+    (c"device", Key::Device),
     (c"qp", Key::Qp),
     (c"pid", Key::Pid),
     (c"comm", Key::Comm),
+    (c"peer", Key::Peer),
+    (c"port", Key::Port),
     (c"op", Key::Op),
+    (c"size", Key::Size),
     (c"skip", Key::Skip),
     (c"times", Key::Times),
     (c"chance", Key::Chance),
@@ -133,16 +169,27 @@ const KEYS: Names<Key> = Names(&[
     (c"delay", Key::Delay),
     (c"status", Key::Status),
     (c"errno", Key::Errno),
-    (c"clear", Key::Clear),
 ]);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Command {
+    Clear,
+    Remove,
+}
+
+const COMMANDS: Names<Command> = Names(&[(c"clear", Command::Clear), (c"remove", Command::Remove)]);
 
 /// A rule so far. Fields that can be blamed later keep their word.
 #[derive(Default)]
 struct Draft<'a> {
+    device: Option<DeviceName>,
     qp: Option<(Qpn, &'a [u8])>,
     pid: Option<u32>,
     comm: Option<Comm>,
+    peer: Option<(Gid, &'a [u8])>,
+    port: Option<(u16, &'a [u8])>,
     op: Option<Op>,
+    size: Option<((u64, u64), &'a [u8])>,
     skip: Option<u64>,
     times: Option<Option<u64>>,
     chance: Option<u32>,
@@ -157,19 +204,33 @@ fn set<T>(field: &mut Option<T>, value: Option<T>, takes: &'static str) -> Resul
     }
 }
 
+fn only_for<'a, T>(
+    selector: Option<(T, &'a [u8])>,
+    fits: bool,
+    what: &'static str,
+) -> Result<(), (&'a [u8], Problem)> {
+    let misplaced = selector.filter(|_| !fits);
+    misplaced.map_or(Ok(()), |(_, word)| Err((word, Problem::OnlyFor(what))))
+}
+
 impl<'a> Draft<'a> {
     /// Takes the next word, with its value.
     fn take(&mut self, words: &mut Words<'a>) -> Result<(), Problem> {
         let start = *words;
         let (name, value) = (words.word(), words.value());
         let Some(key) = KEYS.find(name) else {
-            let action = PLAIN_ACTIONS.find(name).ok_or(Problem::Unknown)?;
+            let action = PLAIN_ACTIONS.find(name).ok_or(match COMMANDS.find(name) {
+                Some(Command::Clear) => Problem::NotAlone,
+                Some(Command::Remove) => Problem::NotFirst,
+                None => Problem::Unknown,
+            })?;
             let action = value.is_none().then_some(action);
             return self.act(action, words.since(start), "no value");
         };
         let (value, word) = (value.unwrap_or_default(), words.since(start));
         let within = |range: RangeInclusive<u64>| number(value).filter(|n| range.contains(n));
         match key {
+            Key::Device => set(&mut self.device, DeviceName::new(value), "a device's name"),
             Key::Qp => {
                 let qp = within(1..=0xff_ffff).map(|qp| (Qpn::new(qp as u32), word));
                 set(&mut self.qp, qp, "a QP number from 1 to 16777215")
@@ -178,9 +239,18 @@ impl<'a> Draft<'a> {
                 let pid = within(1..=i32::MAX as u64).map(|pid| pid as u32);
                 set(&mut self.pid, pid, "a process ID")
             }
-            Key::Comm => {
-                let comm = core::str::from_utf8(value).ok().and_then(Comm::new);
-                set(&mut self.comm, comm, "a command name")
+            Key::Comm => set(&mut self.comm, Comm::new(value), "a command name"),
+            Key::Peer => {
+                let peer = address(value).zip(Some(word));
+                set(&mut self.peer, peer, "an IPv4 or IPv6 address")
+            }
+            Key::Port => {
+                let port = within(1..=0xffff).map(|port| (port as u16, word));
+                set(&mut self.port, port, "a port from 1 to 65535")
+            }
+            Key::Size => {
+                let takes = "a size or a range, such as 64, 1K-4K or 1M-";
+                set(&mut self.size, sizes(value).zip(Some(word)), takes)
             }
             Key::Op => {
                 let op = OPS.find(without(value, "ibv_").unwrap_or(value));
@@ -213,7 +283,6 @@ impl<'a> Draft<'a> {
                 let takes = "a name such as ENOMEM, or a number from 1 to 133";
                 self.act(errno.map(Action::Errno), word, takes)
             }
-            Key::Clear => Err(Problem::NotAlone),
         }
     }
 
@@ -229,60 +298,84 @@ impl<'a> Draft<'a> {
         }
     }
 
-    fn finish(self, last: &'a [u8]) -> Result<Rule, (&'a [u8], Problem)> {
+    fn finish(self, last: &'a [u8], seed: u64) -> Result<Rule, (&'a [u8], Problem)> {
         let (action, word) = self.action.ok_or((last, Problem::NoAction))?;
         if self.op.is_some_and(|op| !action.can_happen_to(op)) {
             return Err((word, Problem::NotForOp));
         }
-        let lacks_qp = |op: Op| op.is_call() && op != Op::ModifyQp;
-        if let Some((_, word)) = self.qp.filter(|_| self.op.is_some_and(lacks_qp)) {
-            return Err((word, Problem::NotForCall));
-        }
+        let is = |test: fn(Op) -> bool| self.op.is_none_or(test);
+        let has_qp = is(|op| !op.is_call() || op == Op::ModifyQp);
+        let has_peer = has_qp || is(|op| op == Op::CreateAh);
+        let has_port = is(Op::is_cm) && action.is_for_packets();
+        let has_size = is(|op| op.is_message() || op == Op::RegMr);
+        only_for(self.qp, has_qp, "QPs and modify_qp")?;
+        only_for(self.peer, has_peer, "QPs, modify_qp and create_ah")?;
+        only_for(self.port, has_port, "CM messages, for a packet fault")?;
+        only_for(
+            self.size,
+            has_size,
+            "send, write, read, atomic, flush and reg_mr",
+        )?;
         if let Some((_, word)) = self.seed.filter(|_| self.chance.is_none()) {
             return Err((word, Problem::NoChance));
         }
         Ok(Rule {
+            device: self.device,
             qp: self.qp.map(|(qp, _)| qp),
             pid: self.pid,
             comm: self.comm,
+            peer: self.peer.map(|(peer, _)| peer),
+            port: self.port.map(|(port, _)| port),
             op: self.op,
+            size: self.size.map(|(size, _)| size),
             skip: self.skip,
             times: self.times.unwrap_or(self.chance.is_none().then_some(1)),
             chance: self.chance,
-            seed: self.seed.map_or(0, |(seed, _)| seed),
+            seed: self
+                .seed
+                .map_or(self.chance.map_or(0, |_| seed), |(seed, _)| seed),
             action,
         })
     }
 }
 
-fn parse_line(line: &[u8]) -> Result<Option<Line>, (&[u8], Problem)> {
+fn parse_line(line: &[u8], seed: u64) -> Result<Option<Line>, (&[u8], Problem)> {
     if line.len() > MAX_LINE {
         return Err((line.trim_ascii(), Problem::TooLong));
     }
-    let (mut words, mut alone) = (Words(line), Words(line));
-    if KEYS.find(alone.word()) == Some(Key::Clear) && !alone.has_more() {
-        return Ok(Some(Line::Clear));
+    let (mut words, mut rest) = (Words(line), Words(line));
+    let (first, mut last, mut kind): (_, _, fn(Rule) -> Line) = (rest.word(), None, Line::Rule);
+    match COMMANDS.find(first) {
+        Some(Command::Clear) if !rest.has_more() => return Ok(Some(Line::Clear)),
+        Some(Command::Remove) => (words, last, kind) = (rest, Some(first), Line::Remove),
+        _ => {}
     }
-    let (mut draft, mut last) = (Draft::default(), None);
+    let mut draft = Draft::default();
     while words.has_more() {
         let start = words;
         let taken = draft.take(&mut words);
         let word = *last.insert(words.since(start));
         taken.map_err(|problem| (word, problem))?;
     }
-    last.map(|last| draft.finish(last).map(Line::Rule))
+    last.map(|last| draft.finish(last, seed).map(kind))
         .transpose()
 }
 
-/// Returns the lines of `text` that say something, for a device that has `held` rules already.
-pub fn parse(text: &[u8], mut held: usize) -> impl Iterator<Item = Result<Line, Mistake<'_>>> {
+/// Returns the lines of `text` that say something, for a list that has `held` rules already.
+///
+/// `seed` is that of the rules which give none.
+pub fn parse(
+    text: &[u8],
+    mut held: usize,
+    seed: u64,
+) -> impl Iterator<Item = Result<Line, Mistake<'_>>> {
     let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
-    let lines = text.split(|byte| *byte == b'\n').zip(1..);
-    lines.filter_map(move |(text, line)| {
-        let parsed = parse_line(text.strip_suffix(b"\r").unwrap_or(text)).transpose()?;
+    lines(text).zip(1..).filter_map(move |(text, line)| {
+        let parsed = parse_line(text, seed).transpose()?;
         let counted = parsed.and_then(|parsed| {
             held = match parsed {
                 Line::Clear => 0,
+                Line::Remove(_) => held.saturating_sub(1),
                 Line::Rule(_) if held < MAX_RULES => held.saturating_add(1),
                 Line::Rule(_) => return Err((text.trim_ascii(), Problem::TooMany)),
             };

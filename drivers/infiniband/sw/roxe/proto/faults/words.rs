@@ -2,7 +2,12 @@
 
 //! The words of a line, and the numbers in them.
 
-use super::names::Names;
+use super::names::{
+    Names,
+    SIZE_UNITS, //
+};
+use crate::wire::Gid;
+use core::net::IpAddr;
 
 /// What is left of a line.
 #[derive(Clone, Copy)]
@@ -87,4 +92,46 @@ pub(super) fn without<'a>(word: &'a [u8], prefix: &str) -> Option<&'a [u8]> {
 /// Reads a decimal number, or a hexadecimal one after `0x`.
 pub(super) fn number(word: &[u8]) -> Option<u64> {
     without(word, "0x").map_or_else(|| in_radix(word, 10), |digits| in_radix(digits, 16))
+}
+
+/// Reads a number of bytes, which may have a unit.
+fn size(word: &[u8]) -> Option<u64> {
+    let (digits, unit) = split(word, |byte| !byte.is_ascii_digit());
+    number(word).or_else(|| in_radix(digits, 10)?.checked_mul(SIZE_UNITS.find(unit)?))
+}
+
+/// Reads one size, or the least and the most around `-` or `..`. One of those may be left out.
+pub(super) fn sizes(word: &[u8]) -> Option<(u64, u64)> {
+    let (least, rest) = split(word, |byte| b"-.".contains(&byte));
+    let (least, most) = match (least, rest) {
+        (_, []) => size(least).map(|only| (only, only))?,
+        ([], [b'-'] | [b'.', b'.']) => return None,
+        (_, [b'-', most @ ..] | [b'.', b'.', most @ ..]) => {
+            let end = |word: &[u8], open| {
+                if word.is_empty() {
+                    Some(open)
+                } else {
+                    size(word)
+                }
+            };
+            (end(least, 0)?, end(most, u64::MAX)?)
+        }
+        _ => return None,
+    };
+    (least <= most).then_some((least, most))
+}
+
+/// Reads an IP address or a GID.
+pub(super) fn address(word: &[u8]) -> Option<Gid> {
+    match core::str::from_utf8(word).ok()?.parse().ok()? {
+        IpAddr::V4(address) => Some(address.to_ipv6_mapped()),
+        IpAddr::V6(address) => Some(address),
+    }
+}
+
+/// Splits text into lines, which LF, CR or both end.
+pub(super) fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let lines = text.split(|byte| *byte == b'\n');
+    let trimmed = lines.map(|line| line.strip_suffix(b"\r").unwrap_or(line));
+    trimmed.flat_map(|line| line.split(|byte| *byte == b'\r'))
 }
