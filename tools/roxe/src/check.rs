@@ -2,18 +2,18 @@
 
 //! `roxe check`: its options, and its runs from seed to seed.
 
-mod report;
-mod run;
-
 use crate::{
-    failure::{Failure, Result},
-    process::Supervisor,
-    scope::{Rules, Scope},
+    failure::{self, Result},
+    faults::{self, Faults},
+    finding::Finding,
+    outcome::{Outcome, FOUND},
+    process::{Manner, Supervisor},
+    report::Report,
+    scope::{Checking, Scope},
     terminal::{count, say},
 };
 use clap::{value_parser, Args};
-use report::Report;
-use run::Run;
+use serde_json::{json, Value};
 use std::{
     ffi::OsString,
     hash::{BuildHasher, RandomState},
@@ -36,7 +36,7 @@ It is 125 if nothing could be checked. See roxe(1).";
     after_help = AFTER_HELP
 )]
 pub struct Check {
-    /// Seed the schedule's choices [default: at random]
+    /// Seed the schedule's choices, and the rules' [default: at random]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
 
@@ -56,6 +56,9 @@ pub struct Check {
     #[arg(long, value_name = "NAME", value_parser = device_name)]
     device: Option<String>,
 
+    #[command(flatten)]
+    faults: faults::Options,
+
     /// The program to check, and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -64,63 +67,87 @@ pub struct Check {
 impl Check {
     /// Returns the exit status.
     pub fn execute(&self) -> Result<u8> {
-        let report = self.report.as_deref().map(Report::create).transpose()?;
-        let mut supervisor = Supervisor::new()?;
+        let faults = self.faults.load()?;
+        let (report, mut outcome) = (Report::create(self.report.as_deref())?, Outcome::default());
         // Short enough to type, and for any reader of JSON.
         let random = || RandomState::new().hash_one(()) >> 33;
-        let mut run = Run::new(self.seed.unwrap_or_else(random));
+        let mut seed = self.seed.unwrap_or_else(random);
+        let status = self.try_seeds(&faults, &mut seed, &mut outcome);
 
-        let status = self.try_seeds(&mut run, &mut supervisor);
-        let status = status.unwrap_or_else(Failure::announce);
-        match report.map_or(Ok(()), |report| report.write(&run)) {
-            Err(failure) if status == 0 => Err(failure),
-            Err(failure) => Ok(Failure { status, ..failure }.announce()),
-            Ok(()) => Ok(status),
+        let findings: Value = outcome.findings.iter().map(Finding::to_json).collect();
+        let mut json = json!({ "seed": seed, "findings": findings });
+        if outcome.totals.lost > 0 {
+            json["lost"] = outcome.totals.lost.into();
         }
+        if !outcome.rules.all.is_empty() {
+            json["rules"] = outcome.rules.to_json();
+        }
+        report.finish(status, json)
     }
 
-    /// Starts with the seed of `run`, and leaves the last run there.
-    fn try_seeds(&self, run: &mut Run, supervisor: &mut Supervisor) -> Result<u8> {
+    /// Starts with `seed`, and leaves the last run in that and in `outcome`.
+    fn try_seeds(&self, faults: &Faults, seed: &mut u64, outcome: &mut Outcome) -> Result<u8> {
+        let mut supervisor = Supervisor::new()?;
+        let (abort, device) = (self.abort, self.device.as_deref());
         for number in 1..=self.runs {
             if number > 1 {
                 if let Some(signal) = supervisor.stopped_by()? {
                     say(&format!("stopped by {signal} before run {number}"));
                     return Ok(128 + signal as u8);
                 }
-                *run = Run::new(run.seed.wrapping_add(1));
+                (*seed, *outcome) = (seed.wrapping_add(1), Outcome::default());
             }
-            let seed = run.seed;
-            let scope = Scope::start(&Rules {
-                seed,
-                abort: self.abort,
-                device: self.device.as_deref(),
-            })?;
+            let mut scope = Scope::start(*seed, Some(&Checking { abort, device }))?;
+            faults.install(&mut scope)?;
             say(&match self.runs {
                 1 => format!("seed {seed}"),
                 runs => format!("seed {seed} (run {number} of {runs})"),
             });
-            if let Some(name) = self.device.as_ref().filter(|name| !device_exists(name)) {
+            if let Some(name) = device.filter(|name| !device_exists(name)) {
                 say(&format!(
                     "there is no device '{name}' yet; it is checked if it appears"
                 ));
             }
-            run.watch(self, scope, supervisor)?;
-            run.remarks().iter().for_each(|line| say(line));
-            if run.status() != 0 {
-                if run.totals.opened > 0 {
-                    let found = match run.found() {
+            outcome.watch(scope, &mut supervisor.start(&self.command, Manner::Shared)?)?;
+            remarks(outcome).for_each(|line| say(&line));
+            outcome.print_rules();
+            if status(outcome) != 0 {
+                if outcome.totals.opened > 0 {
+                    let found = match found(outcome) {
                         0 => "the driver could prove no bug".into(),
                         number => count(number, "finding"),
                     };
                     say(&format!("{found}; repeat this run with --seed {seed}"));
                 }
-                return Ok(run.status());
+                return Ok(status(outcome));
             }
         }
         let runs = count(self.runs.into(), "run");
         say(&format!("no findings in {runs}"));
         Ok(0)
     }
+}
+
+fn found(outcome: &Outcome) -> u64 {
+    outcome.findings.len() as u64 + outcome.totals.lost
+}
+
+fn status(outcome: &Outcome) -> u8 {
+    match outcome.status() {
+        0 if found(outcome) > 0 => FOUND,
+        0 if outcome.totals.opened == 0 => failure::OWN,
+        status => status,
+    }
+}
+
+/// Returns a line for each thing that was amiss.
+fn remarks(outcome: &Outcome) -> impl Iterator<Item = String> {
+    let lost = Some(outcome.totals.lost).filter(|&lost| lost > 0);
+    let lost =
+        lost.map(|lost| count(lost, "more finding") + " came too fast to be read, and got lost");
+    [outcome.failure(), outcome.absence("checked"), lost]
+        .into_iter()
+        .flatten()
 }
 
 fn device_exists(name: &str) -> bool {
@@ -138,9 +165,12 @@ fn device_name(name: &str) -> std::result::Result<String, &'static str> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Roxe;
+    use crate::{scope::Totals, Roxe};
     use clap::Parser;
-    use std::os::unix::ffi::OsStringExt;
+    use std::{
+        os::unix::{ffi::OsStringExt, process::ExitStatusExt},
+        process::ExitStatus,
+    };
 
     fn parse(line: &[u8]) -> Option<Check> {
         let line = [b"roxe check ", line].concat();
@@ -149,6 +179,43 @@ mod tests {
             Ok(Roxe::Check(check)) => Some(check),
             _ => None,
         }
+    }
+
+    fn run(wait_status: i32, findings: usize, [opened, refused, lost]: [u64; 3]) -> Outcome {
+        Outcome {
+            findings: (0..findings).map(|_| Finding::parse("")).collect(),
+            totals: Totals {
+                opened,
+                refused,
+                lost,
+                ..Totals::default()
+            },
+            ending: ExitStatus::from_raw(wait_status),
+            ..Outcome::default()
+        }
+    }
+
+    #[test]
+    fn the_commands_failure_comes_first_then_findings_then_no_device() {
+        assert_eq!(status(&run(3 << 8, 1, [1, 0, 0])), 3);
+        assert_eq!(status(&run(3 << 8, 0, [0, 0, 0])), 3);
+        assert_eq!(status(&run(6, 1, [1, 0, 0])), 134);
+        assert_eq!(status(&run(0, 1, [1, 0, 0])), 66);
+        assert_eq!(status(&run(0, 0, [1, 0, 1])), 66);
+        assert_eq!(status(&run(0, 0, [0, 0, 0])), 125);
+        assert_eq!(status(&run(0, 0, [0, 1, 0])), 125);
+        assert_eq!(status(&run(0, 0, [1, 1, 0])), 0);
+    }
+
+    #[test]
+    fn all_that_was_amiss_is_said() {
+        let said = |outcome| Vec::from_iter(remarks(&outcome));
+        assert!(said(run(0, 1, [1, 0, 0])).is_empty());
+        assert!(said(run(0, 0, [0, 0, 0]))[0].contains("opened no roxe device"));
+        let remarks = said(run(6, 0, [0, 1, 2]));
+        assert_eq!(remarks[0], "the command was killed by signal 6 (SIGABRT)");
+        assert!(remarks[1].starts_with("1 device context went unchecked"));
+        assert!(remarks[2].starts_with("2 more findings"));
     }
 
     #[test]

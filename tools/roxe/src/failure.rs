@@ -2,7 +2,7 @@
 
 //! What stops `roxe` itself, as against the command that it runs.
 
-use crate::terminal::say;
+use crate::terminal::explain;
 use std::fmt::Display;
 
 /// The exit status when `roxe` could not do its job, as for env(1) and timeout(1).
@@ -13,6 +13,8 @@ pub const OWN: u8 = 125;
 pub struct Failure {
     pub status: u8,
     pub message: String,
+    /// Paragraphs to go below it.
+    pub details: Vec<String>,
 }
 
 pub type Result<T> = std::result::Result<T, Failure>;
@@ -22,12 +24,17 @@ impl Failure {
         Self {
             status: OWN,
             message: message.into(),
+            details: Vec::new(),
         }
+    }
+
+    pub fn print(&self) {
+        explain(&self.message, &self.details);
     }
 
     /// Prints the message and returns the status.
     pub fn announce(self) -> u8 {
-        say(&self.message);
+        self.print();
         self.status
     }
 }

@@ -9,10 +9,15 @@
 
 mod check;
 mod failure;
+mod faults;
 mod finding;
+mod outcome;
 mod process;
+mod report;
+mod run;
 mod scope;
 mod status;
+mod sweep;
 mod terminal;
 
 use clap::Parser;
@@ -22,6 +27,8 @@ use std::ffi::c_int;
 #[command(version, about, after_help = "The manual page is roxe(1).")]
 enum Roxe {
     Check(check::Check),
+    Run(run::Run),
+    Sweep(sweep::Sweep),
     Status(status::Status),
 }
 
@@ -30,6 +37,8 @@ extern "C" fn main() -> c_int {
     terminal::reserve_closed_streams();
     let result = match Roxe::try_parse() {
         Ok(Roxe::Check(check)) => check.execute(),
+        Ok(Roxe::Run(run)) => run.execute(),
+        Ok(Roxe::Sweep(sweep)) => sweep.execute(),
         Ok(Roxe::Status(status)) => status.execute(),
         Err(usage) => {
             let _ = usage.print();

@@ -6,6 +6,7 @@ mod signals;
 
 use crate::{
     failure::{Context, Failure, Result},
+    scope::NODE,
     terminal::say,
 };
 use nix::{
@@ -14,25 +15,31 @@ use nix::{
     poll::{poll, PollFd, PollFlags, PollTimeout},
     sys::{
         prctl,
-        signal::{kill, Signal},
+        signal::{kill, killpg, Signal},
+        wait::{waitid, Id, WaitPidFlag},
     },
     unistd::{getpgid, getpgrp, getpid, getppid, Pid},
 };
 use signals::Signals;
 use std::{
     ffi::{OsStr, OsString},
+    fs,
     io::{self, ErrorKind},
     os::{
         fd::{AsFd, BorrowedFd},
         unix::process::{CommandExt, ExitStatusExt},
     },
     path::Path,
-    process::{Command, ExitStatus},
+    process::{Command, ExitStatus, Stdio},
+    thread::sleep,
     time::{Duration, Instant},
 };
 
 /// How long descendants are waited for once the command has ended.
 const GRACE: Duration = Duration::from_secs(5);
+
+/// How long they are waited for once they have been killed.
+const KILLING: Duration = Duration::from_secs(30);
 
 /// This process as a subreaper: orphans become its children, so they stay its descendants.
 pub struct Supervisor {
@@ -40,12 +47,28 @@ pub struct Supervisor {
     stopped_by: Option<Signal>,
 }
 
+/// How a command is run.
+#[derive(Clone, Copy)]
+pub enum Manner {
+    /// As if `roxe` were not there.
+    Shared,
+    /// As one run of many: with no input, and with nothing left of it afterwards.
+    Apart {
+        limit: Option<Duration>,
+        quiet: bool,
+    },
+}
+
 /// A command that was started.
 pub struct Job<'a> {
     supervisor: &'a mut Supervisor,
     pid: Pid,
-    /// How the command ended, and until when its descendants are waited for.
-    ended: Option<(ExitStatus, Instant)>,
+    apart: bool,
+    /// Until when the command is waited for, or its descendants once it has ended.
+    deadline: Option<Instant>,
+    ended: Option<ExitStatus>,
+    /// Whether it has been killed for running beyond its limit.
+    pub timed_out: bool,
 }
 
 impl Supervisor {
@@ -63,7 +86,8 @@ impl Supervisor {
         Ok(self.stopped_by)
     }
 
-    pub fn start(&mut self, program: &OsStr, arguments: &[OsString]) -> Result<Job<'_>> {
+    pub fn start(&mut self, words: &[OsString], manner: Manner) -> Result<Job<'_>> {
+        let (program, arguments) = (&words[0], &words[1..]);
         let (parent, inherited) = (getpid(), self.signals.inherited);
         let prepare = move || {
             prctl::set_pdeathsig(Signal::SIGKILL)?;
@@ -72,14 +96,27 @@ impl Supervisor {
             }
             Ok(inherited.restore()?)
         };
-        let mut command = Command::new(program);
+        let (mut command, mut deadline) = (Command::new(program), None);
+        command.env("ROXE_FAULTS", NODE);
+        if let Manner::Apart { limit, quiet } = manner {
+            let output = if quiet { Stdio::null } else { Stdio::inherit };
+            command
+                .stdin(Stdio::null())
+                .stdout(output())
+                .stderr(output());
+            command.process_group(0);
+            deadline = limit.map(|limit| Instant::now() + limit);
+        }
         // SAFETY: `prepare` only makes system calls; it takes no lock and allocates nothing.
         let child = unsafe { command.args(arguments).pre_exec(prepare) }.spawn();
         let child = child.map_err(|error| why_not_started(program, &error))?;
         Ok(Job {
             supervisor: self,
             pid: Pid::from_raw(child.id() as i32),
+            apart: matches!(manner, Manner::Apart { .. }),
+            deadline,
             ended: None,
+            timed_out: false,
         })
     }
 
@@ -104,9 +141,9 @@ impl Job<'_> {
     /// Waits until `file` is readable or anything else happens. Returns how the command ended,
     /// once its descendants have ended too or have had their time.
     pub fn wait(&mut self, file: BorrowedFd) -> Result<Option<ExitStatus>> {
-        let timeout = self.ended.map_or(PollTimeout::NONE, |(_, deadline)| {
+        let timeout = self.deadline.map_or(PollTimeout::NONE, |deadline| {
             let left = deadline.saturating_duration_since(Instant::now());
-            PollTimeout::from(left.as_millis() as u16 + 1)
+            PollTimeout::try_from(left.as_millis() + 1).unwrap_or(PollTimeout::MAX)
         });
         let files = [file, self.supervisor.signals.as_fd()];
         let mut files = files.map(|file| PollFd::new(file, PollFlags::POLLIN));
@@ -118,16 +155,46 @@ impl Job<'_> {
         let running = self.ended.is_none().then_some(self.pid);
         self.supervisor.pass_signals_on(running)?;
         let children_remain = self.reap();
-        let Some((status, deadline)) = self.ended else {
-            return Ok(None);
-        };
-        if children_remain {
-            if self.supervisor.stopped_by.is_none() && Instant::now() < deadline {
+        let late = self
+            .deadline
+            .is_some_and(|deadline| Instant::now() >= deadline);
+        let stopped = self.supervisor.stopped_by.is_some();
+        if self.apart && (self.ended.is_some() || late || stopped) {
+            self.timed_out = self.ended.is_none() && late;
+            self.kill_all()?;
+        } else if self.ended.is_some() && children_remain {
+            if !late && !stopped {
                 return Ok(None);
             }
-            say("the command has ended, but left processes running; they go on unchecked");
+            say("the command has ended, but left processes running; they go on without roxe");
         }
-        Ok(Some(status))
+        Ok(self.ended)
+    }
+
+    /// Kills the command and its descendants, each of which becomes a child as its parent dies.
+    fn kill_all(&mut self) -> Result<()> {
+        let deadline = Instant::now() + KILLING;
+        if self.ended.is_none() {
+            let _ = (
+                killpg(self.pid, Signal::SIGKILL),
+                kill(self.pid, Signal::SIGKILL),
+            );
+        }
+        while self.reap() {
+            if Instant::now() >= deadline {
+                return Err(Failure::new("cannot kill what is left of the command"));
+            }
+            let children = fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
+            for child in children.split(' ').flat_map(str::parse).map(Pid::from_raw) {
+                // /proc may be of another PID namespace, where the numbers mean other processes.
+                let look = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+                if waitid(Id::Pid(child), look).is_ok() {
+                    let _ = kill(child, Signal::SIGKILL);
+                }
+            }
+            sleep(Duration::from_millis(2));
+        }
+        Ok(())
     }
 
     /// Collects the children that have ended, and returns whether any remain.
@@ -140,7 +207,8 @@ impl Job<'_> {
                 0 => return true,
                 -1 => return false,
                 pid if pid == self.pid.as_raw() && self.ended.is_none() => {
-                    self.ended = Some((ExitStatus::from_raw(status), Instant::now() + GRACE));
+                    self.ended = Some(ExitStatus::from_raw(status));
+                    self.deadline = Some(Instant::now() + GRACE);
                 }
                 _ => {}
             }
@@ -161,5 +229,8 @@ fn why_not_started(program: &OsStr, error: &io::Error) -> Failure {
         _ => (126, error.to_string()),
     };
     let message = format!("cannot run '{name}': {cause}");
-    Failure { status, message }
+    Failure {
+        status,
+        ..Failure::new(message)
+    }
 }

@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A scope: the open file through which the driver checks this process's descendants.
+//! A scope: the open file through which the driver follows this process's descendants.
 
 use crate::{
     failure::{Context, Failure, Result},
+    faults::Tally,
     finding::{fields, Finding},
 };
-use nix::libc::{EBUSY, EPERM};
+use nix::libc::{EBUSY, ELOOP, EPERM};
 use std::{
     fs::File,
     io::{self, ErrorKind, Read, Write},
@@ -14,11 +15,10 @@ use std::{
     path::Path,
 };
 
-const NODE: &str = "/dev/infiniband/roxe";
+pub const NODE: &str = "/dev/infiniband/roxe";
 
-/// What the driver is asked to do.
-pub struct Rules<'a> {
-    pub seed: u64,
+/// What a check is asked to do.
+pub struct Checking<'a> {
     pub abort: bool,
     pub device: Option<&'a str>,
 }
@@ -26,54 +26,93 @@ pub struct Rules<'a> {
 /// The driver's account of a scope that has ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Totals {
-    /// The contexts and kernel QPs that were checked.
+    /// The contexts and kernel QPs that it has taken in.
     pub opened: u64,
     /// The contexts of descendants that this process could not ptrace.
     pub refused: u64,
+    /// The signal that has last crashed a process with a device open, or 0.
+    pub crash: u64,
     /// The findings that did not fit in the driver's queue.
     pub lost: u64,
+    /// The other lines that did not.
+    pub skipped: u64,
+}
+
+/// Why the driver has refused rules.
+pub struct Mistake {
+    why: String,
+    /// The words that it would have understood.
+    valid: String,
+}
+
+/// What the driver has to say.
+pub enum Line {
+    Finding(Finding),
+    /// A rule has been removed, if only by the end.
+    Rule(Tally),
+    Mistake(Mistake),
+    End(Totals),
 }
 
 pub struct Scope {
     file: File,
-    totals: Option<Totals>,
 }
 
 impl Scope {
-    pub fn start(rules: &Rules) -> Result<Self> {
+    pub fn start(seed: u64, check: Option<&Checking>) -> Result<Self> {
         let open = File::options().read(true).write(true).open(NODE);
         let mut file = open.map_err(|error| Failure::new(why_no_node(&error)))?;
-        file.write_all(rules.request().as_bytes())
-            .map_err(|error| Failure::new(rules.why_refused(&error)))?;
-        Ok(Self { file, totals: None })
+        file.write_all(request(seed, check).as_bytes())
+            .map_err(|error| Failure::new(why_refused(&error, check)))?;
+        Ok(Self { file })
     }
 
-    /// Returns some of the findings that wait, or `None` if there is nothing to read.
-    pub fn read(&mut self) -> Result<Option<Vec<Finding>>> {
-        let mut buffer = [0; 16384];
+    /// Adds rules, which have come from `source`.
+    pub fn add_rules(&mut self, source: &str, text: &[u8]) -> Result<()> {
+        // The space keeps a first word, such as "end", from being taken for a request.
+        let first_word = text.split(|&byte| byte == b' ').next();
+        let text = match first_word {
+            Some(b"run" | b"check" | b"end") => &[b" ", text].concat(),
+            _ => text,
+        };
+        let Err(error) = self.file.write_all(text) else {
+            return Ok(());
+        };
+        match self.drain()?.pop() {
+            Some(Line::Mistake(mistake)) => Err(mistake.about(source)),
+            _ => Err(error).or_cannot(&format!("add the rules of {source}")),
+        }
+    }
+
+    /// Returns some of the lines that wait.
+    pub fn read(&mut self) -> Result<Vec<Line>> {
+        let mut buffer = [0; 4096];
         let length = match self.file.read(&mut buffer) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
-            result => result.or_cannot("read the findings")?,
+            result => result.or_cannot("read from the driver")?,
         };
-        let mut findings = Vec::new();
-        for line in String::from_utf8_lossy(&buffer[..length]).lines() {
-            match line.split_once(' ') {
-                Some(("finding", words)) => findings.push(Finding::parse(words)),
-                Some(("end", words)) => self.totals = Totals::parse(words),
-                _ => {}
-            }
-        }
-        Ok((length > 0).then_some(findings))
+        let text = String::from_utf8_lossy(&buffer[..length]);
+        Ok(text.lines().filter_map(Line::parse).collect())
     }
 
-    /// Ends the checking, and hands the remaining findings over.
-    pub fn end(mut self, mut found: impl FnMut(Finding)) -> Result<Totals> {
-        self.file.write_all(b"end").or_cannot("end the check")?;
-        while let Some(findings) = self.read()? {
-            findings.into_iter().for_each(&mut found);
+    fn drain(&mut self) -> Result<Vec<Line>> {
+        let mut all = Vec::new();
+        loop {
+            match self.read()? {
+                lines if lines.is_empty() => return Ok(all),
+                lines => all.extend(lines),
+            }
         }
-        self.totals
-            .ok_or_else(|| Failure::new("the driver did not say what it had checked"))
+    }
+
+    /// Ends the scope, and returns the remaining lines.
+    pub fn end(mut self) -> Result<Vec<Line>> {
+        self.file.write_all(b"end").or_cannot("end the scope")?;
+        let lines = self.drain()?;
+        match lines.last() {
+            Some(Line::End(_)) => Ok(lines),
+            _ => Err(Failure::new(OLD_MODULE)),
+        }
     }
 }
 
@@ -83,25 +122,27 @@ impl AsFd for Scope {
     }
 }
 
-impl Rules<'_> {
-    fn request(&self) -> String {
-        let mut request = format!("check seed={}", self.seed);
-        if self.abort {
-            request += " abort";
+impl Line {
+    fn parse(line: &str) -> Option<Self> {
+        match line.split_once(' ')? {
+            ("finding", words) => Some(Self::Finding(Finding::parse(words))),
+            ("rule", words) => Tally::parse(words).map(Self::Rule),
+            ("mistake", words) => words.split_once('\t').map(|(why, valid)| {
+                let (why, valid) = (why.into(), valid.into());
+                Self::Mistake(Mistake { why, valid })
+            }),
+            ("end", words) => Totals::parse(words).map(Self::End),
+            _ => None,
         }
-        if let Some(device) = self.device {
-            request.extend([" device=", device]);
-        }
-        request
     }
+}
 
-    fn why_refused(&self, error: &io::Error) -> String {
-        match (error.raw_os_error(), self.device) {
-            (Some(EPERM), Some(_)) => {
-                "only root can check a whole device; --device needs CAP_SYS_ADMIN".into()
-            }
-            (Some(EBUSY), Some(device)) => format!("the device {device} is already under check"),
-            _ => format!("the driver refused to start the check: {error}"),
+impl Mistake {
+    pub fn about(self, source: &str) -> Failure {
+        let valid = (!self.valid.is_empty()).then(|| format!("Valid here:{}", self.valid));
+        Failure {
+            details: valid.into_iter().collect(),
+            ..Failure::new(format!("{source}: {}", self.why))
         }
     }
 }
@@ -113,7 +154,38 @@ impl Totals {
             opened: number("opened")?,
             refused: number("refused")?,
             lost: number("lost")?,
+            crash: number("crash").unwrap_or(0),
+            skipped: number("skipped").unwrap_or(0),
         })
+    }
+}
+
+fn request(seed: u64, check: Option<&Checking>) -> String {
+    let Some(check) = check else {
+        return format!("run seed={seed}");
+    };
+    let mut request = format!("check seed={seed}");
+    if check.abort {
+        request += " abort";
+    }
+    if let Some(device) = check.device {
+        request.extend([" device=", device]);
+    }
+    request
+}
+
+const OLD_MODULE: &str =
+    "the module is older than this command: as root, run \"modprobe -r roxe\" and \"modprobe roxe\"";
+
+fn why_refused(error: &io::Error, check: Option<&Checking>) -> String {
+    match (error.raw_os_error(), check.and_then(|check| check.device)) {
+        (Some(EPERM), Some(_)) => {
+            "only root can check a whole device; --device needs CAP_SYS_ADMIN".into()
+        }
+        (Some(EBUSY), Some(device)) => format!("the device {device} is already under check"),
+        (Some(ELOOP), _) => "this is within 8 other roxe commands, which is the limit".into(),
+        _ if check.is_none() && error.kind() == ErrorKind::InvalidInput => OLD_MODULE.into(),
+        _ => format!("the driver refused to start the scope: {error}"),
     }
 }
 
@@ -125,8 +197,7 @@ fn why_no_node(error: &io::Error) -> String {
     } else {
         format!(
             "the roxe module is loaded, but there is no {NODE}. In a container, pass that device \
-             in. Otherwise the module is older than this command: as root, run \"modprobe -r \
-             roxe\" and \"modprobe roxe\""
+             in. Otherwise {OLD_MODULE}"
         )
     }
 }
@@ -137,14 +208,13 @@ mod tests {
 
     #[test]
     fn the_request_has_only_what_was_asked_for() {
-        let mut rules = Rules {
-            seed: u64::MAX,
-            abort: false,
-            device: None,
-        };
-        assert_eq!(rules.request(), "check seed=18446744073709551615");
-        (rules.seed, rules.abort, rules.device) = (7, true, Some("roxe0"));
-        assert_eq!(rules.request(), "check seed=7 abort device=roxe0");
+        let (mut abort, mut device) = (false, None);
+        let plain = request(u64::MAX, Some(&Checking { abort, device }));
+        assert_eq!(plain, "check seed=18446744073709551615");
+        (abort, device) = (true, Some("roxe0"));
+        let full = request(7, Some(&Checking { abort, device }));
+        assert_eq!(full, "check seed=7 abort device=roxe0");
+        assert_eq!(request(7, None), "run seed=7");
     }
 
     #[test]

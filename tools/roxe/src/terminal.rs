@@ -3,6 +3,7 @@
 //! Standard error, which `roxe` shares with the command.
 
 use std::{
+    ffi::OsStr,
     fs::File,
     io::{stderr, Write},
     mem,
@@ -37,6 +38,16 @@ pub fn explain(line: &str, paragraphs: &[String]) {
 /// Returns "1 finding" or "2 findings".
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// Returns a word as a shell needs it, on one line.
+pub fn quote(word: &OsStr) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "%+,-./:=@_".contains(c);
+    match word.to_str().filter(|text| escape(text) == *text) {
+        Some(text) if !text.is_empty() && text.chars().all(is_plain) => text.into(),
+        Some(text) => format!("'{}'", text.replace('\'', r"'\''")),
+        None => format!("$'{}'", word.as_encoded_bytes().escape_ascii()),
+    }
 }
 
 /// Returns a line, and the paragraphs wrapped and indented below it.
@@ -79,6 +90,24 @@ mod tests {
             lay_out("é's\x1b[2J\nroxe: x:\u{9b}\u{202e}", &[]),
             "é's\\u{1b}[2J\\nroxe: x:\\u{9b}\\u{202e}\n"
         );
+    }
+
+    #[test]
+    fn a_quoted_word_comes_back_from_the_shell() {
+        use std::{os::unix::ffi::OsStrExt, process::Command};
+
+        for word in [
+            &b"plain"[..],
+            b"",
+            b"it's $HOME `x` \\ *",
+            b"a\n'\"\x1bb\xff",
+            "é".as_bytes(),
+        ] {
+            let line = format!("printf %s. {}", quote(OsStr::from_bytes(word)));
+            assert_eq!(escape(&line), line);
+            let shell = Command::new("bash").args(["-c", &line]).output().unwrap();
+            assert_eq!(shell.stdout, [word, b"."].concat(), "{line}");
+        }
     }
 
     #[test]

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Running `roxe check`, and the programs of the gallery."""
+"""Running the `roxe` command, and the programs of the gallery."""
 
 import contextlib
 import json
@@ -19,9 +19,10 @@ FOUND, UNCHECKED, NO_COMMAND = 66, 125, 127
 
 
 def example(name: str, route: Route, size: int = 64, fixed: bool = False) -> list[Word]:
-    """Return the command line of a program of the gallery."""
+    """Return the command line of a program of the gallery, or of one like them in a directory."""
     ends = [word for end in (route.client, route.server) for word in (end.name, end.gid_index())]
-    return [native.program(f"checks/gallery/{name}.c"), *["--fixed"] * fixed, size, *ends]
+    source = f"{name}.c" if "/" in name else f"checks/gallery/{name}.c"
+    return [native.program(source), *["--fixed"] * fixed, size, *ends]
 
 
 @contextlib.contextmanager
@@ -35,15 +36,15 @@ def public_directory() -> Iterator[Path]:
 
 
 class Check(Process):
-    """`roxe check WORD...` in the background, after the words of `prefix`."""
+    """`roxe VERB WORD...` in the background, after the words of `prefix`."""
 
     #: The report, once the run has ended, if it wrote one.
     report: dict[str, Any] | None = None
 
-    def __init__(self, *words: Word, prefix: Sequence[Word] = AS_NOBODY) -> None:
+    def __init__(self, *words: Word, prefix: Sequence[Word] = AS_NOBODY, verb: str = "check") -> None:
         self._undo = contextlib.ExitStack()
         self._report = self._undo.enter_context(public_directory()) / "report.json"
-        super().__init__(*prefix, "roxe", "check", "--report", self._report, *words)
+        super().__init__(*prefix, "roxe", verb, "--report", self._report, *words)
 
     def __exit__(self, *_: object) -> None:
         self.kill()
@@ -65,10 +66,10 @@ class Check(Process):
         return {finding["kind"] for finding in self.findings}
 
 
-def check(*words: Word, prefix: Sequence[Word] = AS_NOBODY) -> Check:
-    """Run `roxe check` to its end, by default as an ordinary user."""
-    with Check(*words, prefix=prefix) as run:
-        return run.finish()
+def check(*words: Word, prefix: Sequence[Word] = AS_NOBODY, verb: str = "check") -> Check:
+    """Run the command to its end, by default as an ordinary user."""
+    with Check(*words, prefix=prefix, verb=verb) as run:
+        return run.finish(timeout=240)
 
 
 @contextlib.contextmanager

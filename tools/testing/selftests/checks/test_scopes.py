@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from checks.scope import FOUND, UNCHECKED, Check, check, checking, example, public_directory
+from faults.rules import NODE
 from support.command import AS_NOBODY, NOBODY, run
 from support.lab import unload
 from support.memory import Cgroup, kernel_memory
@@ -20,7 +21,6 @@ from support.verbs import Cq, Host, Qp, join
 from support.wait import wait_until
 
 same_host = pytest.mark.parametrize("path", ["same-host"])
-NODE = "/dev/infiniband/roxe"
 #: A bug that is always found, and with which the program still ends in success.
 BUG = "send-queue-overflow"
 OTHER_USER = 1
@@ -113,6 +113,7 @@ def test_the_node_refuses_bad_requests_and_still_takes_a_good_one(device):
         with io.FileIO(NODE, "r+") as node:
             answers = {request: answer(node, request) for request in malformed}
             assert answers == dict.fromkeys(malformed, errno.EINVAL)
+            assert answer(node, b"op=send drop") == errno.ENXIO
             assert answer(node, f"check seed=1 device={device.name}".encode()) == errno.EPERM
             assert answer(node, b"check seed=%d abort" % (2**64 - 1)) == 0
             assert answer(node, b"check seed=2") == errno.EBUSY
