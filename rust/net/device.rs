@@ -126,6 +126,14 @@ impl NetDevice {
         result
     }
 
+    /// Returns the device that the netdev belongs to, such as a PCI function, or null.
+    ///
+    /// That outlives the reference: its driver's `unregister_netdev` waits for each.
+    pub(crate) fn parent(&self) -> *mut kernel::bindings::device {
+        // SAFETY: `&self` keeps the netdev allocated, and its parent is set before anyone sees it.
+        unsafe { (*(&raw const (*self.as_raw()).dev).cast::<kernel::bindings::device>()).parent }
+    }
+
     /// Returns the state of the netdev.
     pub fn info(&self) -> NetDeviceInfo {
         let raw = self.as_raw();

@@ -154,6 +154,8 @@ pub(super) struct Attached<D: Device> {
     pub(super) link: Arc<Link>,
     pub(super) driver: Arc<D::Driver>,
     pub(super) kernel_qps: Arc<Table<KernelQp>>,
+    /// The netdev, if it has a parent. That is the device's parent too, and must not go first.
+    pub(super) sibling: Option<ARef<NetDevice>>,
 }
 
 /// `dealloc_driver` empties the cell, which then needs no drop and lasts as long as the memory.
@@ -220,8 +222,13 @@ pub(super) unsafe fn attach<D: Device>(raw: *mut bindings::ib_device, attached: 
     qp::install::<D>(&mut ops);
     srq::install::<D>(&mut ops);
 
-    // SAFETY: The device is ours alone, and the core copies the callbacks.
+    // SAFETY: The device is ours alone, and the core copies the callbacks. `sibling` keeps the
+    // parent until `dealloc_driver`, which comes after the device has left sysfs.
     unsafe {
+        if let Some(netdev) = &attached.sibling {
+            let device = (&raw mut (*raw).__bindgen_anon_1.dev).cast::<kernel::bindings::device>();
+            (*device).parent = netdev.parent();
+        }
         (*raw).node_type = bindings::RDMA_NODE_IB_CA as u8;
         (*raw).node_guid = u64::from_ne_bytes(attached.data.guid());
         (*raw).phys_port_cnt = PORT;

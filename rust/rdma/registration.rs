@@ -169,6 +169,7 @@ impl<D: Device> Registration<D> {
             link: link.clone(),
             driver: state.driver.clone(),
             kernel_qps,
+            sibling: (!netdev.parent().is_null()).then(|| netdev.into()),
         });
 
         // SAFETY: As above. From here on, `dealloc_driver` destroys the driver's data.

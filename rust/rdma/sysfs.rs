@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The `parent` file of a device in sysfs, which names its netdev.
+//! A device's own files in sysfs: what it is, and the name of its netdev.
 
 use super::object::PORT;
 use crate::{
@@ -19,17 +19,38 @@ use kernel::{
     sync::aref::ARef, //
 };
 
-/// Mutable because lockdep keeps a key in it. Rust only takes its address, as of the next two.
-static mut PARENT: bindings::device_attribute = {
-    // SAFETY: The structure has only numbers, raw pointers and optional callbacks.
-    let mut parent: bindings::device_attribute = unsafe { mem::zeroed() };
-    parent.attr.name = c"parent".as_ptr().cast();
-    parent.attr.mode = 0o444;
-    parent.__bindgen_anon_1.show = Some(show_parent);
-    parent
-};
+type Show = unsafe extern "C" fn(
+    *mut bindings::device,
+    *mut bindings::device_attribute,
+    *mut c_char,
+) -> isize;
 
-static mut ATTRIBUTES: [*mut bindings::attribute; 2] = [(&raw mut PARENT).cast(), ptr::null_mut()];
+/// Returns a read-only file. `text` is for `device_show_string`.
+const fn file(name: &'static CStr, show: Show, text: &'static CStr) -> bindings::dev_ext_attribute {
+    // SAFETY: The structure has only numbers, raw pointers and optional callbacks.
+    let mut file: bindings::dev_ext_attribute = unsafe { mem::zeroed() };
+    file.attr.attr.name = kernel::str::as_char_ptr_in_const_context(name);
+    file.attr.attr.mode = 0o444;
+    file.attr.__bindgen_anon_1.show = Some(show);
+    file.var = kernel::str::as_char_ptr_in_const_context(text)
+        .cast_mut()
+        .cast();
+    file
+}
+
+// These are mutable because lockdep keeps a key in each file. Rust only takes their addresses.
+static mut PARENT: bindings::dev_ext_attribute = file(c"parent", show_parent, c"");
+static mut HCA_TYPE: bindings::dev_ext_attribute =
+    file(c"hca_type", bindings::device_show_string, c"roxe");
+static mut BOARD_ID: bindings::dev_ext_attribute =
+    file(c"board_id", bindings::device_show_string, c"software");
+
+static mut ATTRIBUTES: [*mut bindings::attribute; 4] = [
+    (&raw mut PARENT).cast(),
+    (&raw mut HCA_TYPE).cast(),
+    (&raw mut BOARD_ID).cast(),
+    ptr::null_mut(),
+];
 
 pub(super) static mut GROUP: bindings::attribute_group = {
     // SAFETY: The structure has only raw pointers and optional callbacks.

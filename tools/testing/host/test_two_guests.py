@@ -7,6 +7,7 @@ The first guest has roxe. The second has roxe, and then rxe.
 import contextlib
 import itertools
 import os
+import re
 import runpy
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -165,6 +166,30 @@ def test_rping_both_ways(guests, captures, setting, model, ip):
     if ip == 4 and setting[1] == "on":
         ours = [packet for packet in packets if packet[15] == guests[0].number]
         assert any(packet[4:6] != b"\0\0" for packet in ours), "no packet was cut from a batch"
+
+
+def test_a_device_belongs_to_its_nic_and_goes_first(guests):
+    guest = guests[0]
+    topology = guest.run("lstopo-no-graphics --no-bridges --no-caches")
+    for nic, model in enumerate(NICS):
+        assert re.search(rf'Net "eth{nic}"\s+OpenFabrics "rdma{nic}"', topology), topology
+        numa_node = "../numa_node" if model == "virtio-net" else "numa_node"
+        guest.run(f"""
+            cd /sys/class/infiniband/rdma{nic}/device
+            ls net/eth{nic} {numa_node}
+            # udev would now name the device after its PCI slot, had the user not named it.
+            /usr/lib/udev/rdma_rename rdma{nic} NAME_FALLBACK || [ $? != 127 ]
+            ibv_devinfo -d rdma{nic} | grep 'vendor_id:.*0xffffff'""")
+    # The namespace has a copy of each device, with the same parent.
+    guest.run("""
+        ip netns add other
+        ip netns exec other ls /sys/class/infiniband/rdma1/device/net
+        rping -s -a 10.0.1.1 &>/dev/null &
+        until rdma resource show cm_id | grep -q LISTEN; do kill -0 $!; done
+        echo 1 >/sys/class/net/eth1/device/remove
+        [ ! -L /sys/class/infiniband/rdma1 ]
+        ip netns del other
+        kill $! || true""")
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,10 @@ def test_adding_loads_the_module_and_deleting_leaves_nothing(alone, lab):
     run(*adding("first", netdev))
     (link,) = rdma("link", "show", "first/1")
     assert (loaded("roxe"), port_is_bound(), link["state"]) == (True, True, "ACTIVE")
-    assert Path("/sys/class/infiniband/first/parent").read_text() == f"{netdev.name}\n"
+    sysfs = Path("/sys/class/infiniband/first")
+    identity = [(sysfs / name).read_text() for name in ("parent", "hca_type", "board_id")]
+    assert identity == [f"{netdev.name}\n", "roxe\n", "software\n"]
+    assert not (sysfs / "device").exists()
     run("rdma", "link", "del", "first")
     assert (rdma("link", "show"), port_is_bound()) == ([], False)
     assert os.listdir("/sys/kernel/debug/roxe") == []
