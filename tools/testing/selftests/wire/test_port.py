@@ -55,6 +55,11 @@ def test_link_on_a_netdev_that_is_down_starts_down(lab):
     assert device.counter("link_downed") == 0
 
 
+@pytest.mark.parametrize("path, rate", [("same-host", "100 Gb/sec"), ("wire", "10 Gb/sec")])
+def test_the_rate_is_the_netdevs_if_that_has_one(route, rate):
+    assert (route.client.port / "rate").read_text().startswith(rate)
+
+
 def test_what_cannot_leave_is_counted(wire):
     with hosts(wire) as (client, server):
         datagrams, other = join(Qp(client, Type.UD), Qp(server, Type.UD))

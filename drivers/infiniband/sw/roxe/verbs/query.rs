@@ -35,6 +35,9 @@ const COMMON_REQUESTS: u32 = 1 << 15;
 const COMMON_SGES: u32 = 30;
 const COMMON_READS: u32 = 16;
 
+/// In Mb/s, for a netdev that tells none. Programs would shun a slow port.
+const UNKNOWN_SPEED: u32 = 100_000;
+
 /// No vendor's OUI. Programs know this value as that of a software device.
 const VENDOR_ID: u32 = 0xff_ffff;
 
@@ -131,7 +134,7 @@ pub(crate) fn port(port: &Port, scopes: &Scopes) -> PortAttributes {
         Some(netdev) => (netdev.info().up, netdev.speed(rtnl)),
         None => (false, None),
     });
-    let (width, speed) = width_and_speed(megabits.unwrap_or(0));
+    let (width, speed) = width_and_speed(megabits.unwrap_or(UNKNOWN_SPEED));
     let down = |scope: Arc<Scope>| scope.rules.is_port_down(&port.link.name());
     let (state, physical) = match (port.is_active() && !scopes.current().is_some_and(down), up) {
         (true, _) => (IB_PORT_ACTIVE, IB_PORT_PHYS_STATE_LINK_UP),
