@@ -41,8 +41,8 @@ pub(crate) struct Domain(pub(crate) u64);
 
 /// What a key stands for.
 pub(crate) enum Backing {
-    /// Nothing, now that the region is deregistered.
-    Gone,
+    /// No memory: the region has length 0, or is deregistered.
+    Empty,
     Pinned(Pinned),
     /// The same for a checked program.
     Watched(Arc<Watched>),

@@ -25,6 +25,7 @@ MAP_HUGETLB = 0x40000
 # Where libibverbs's public structures keep the fields that pyverbs hides.
 ASYNC_FD = 268
 CHANNEL_FD = 8
+MR_KEYS = 36
 QP_HANDLE = 48
 
 

@@ -135,6 +135,10 @@ class Host:
         self._undo.callback(thing.close)
         return thing
 
+    def defer(self, call: Any, *arguments: Any) -> None:
+        """Make a call at that point of closing the host."""
+        self._undo.callback(call, *arguments)
+
     def map(self, size: int, flags: int = mmap.MAP_PRIVATE) -> int:
         address = native.map_memory(size or 1, flags)
         self._undo.callback(native.libc.munmap, address, size or 1)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import native
 from support.names import FULL, Access, Status
-from support.requests import pattern, read, send, write
+from support.requests import Span, pattern, read, send, write
 from support.verbs import Qp, Srq, refused
 
 MIB = 1 << 20
@@ -105,6 +105,31 @@ def test_bad_registrations(host, kernel_log):
     with refused(errno.EINVAL):
         host.register(address, 2**64 - 4096)
     assert kernel_log.lines("roxe: ") == []
+
+
+def empty(host, address, access):
+    """pyverbs would allocate memory in place of a null address, and needs a length for that."""
+    register = native.ibverbs.ibv_reg_mr
+    register.restype = ctypes.c_void_p
+    pointer, size = ctypes.c_void_p(address), ctypes.c_size_t(0)
+    mr = register(native.pointer(host.pd), pointer, size, int(access))
+    assert mr, os.strerror(ctypes.get_errno())
+    host.defer(native.ibverbs.ibv_dereg_mr, ctypes.c_void_p(mr))
+    return Span(address, 0, *(ctypes.c_uint32 * 2).from_address(mr + native.MR_KEYS), None)
+
+
+@pytest.mark.parametrize("kind", [0, Access.ON_DEMAND])
+@pytest.mark.parametrize("address", [0, 4096, 4099])
+def test_a_region_of_length_0(connect, address, kind):
+    a, b = connect()
+    near, far = (empty(qp.host, address, FULL | kind) for qp in (a, b))
+    b.recv(far)
+    for request in send(near), write(near, far), read(near, far):
+        a.do(request)
+    assert b.rcq.next().status == Status.SUCCESS
+    assert a.attempt(write(a.host.memory(1), far)) == Status.REM_ACCESS_ERR
+    c, _ = connect()
+    assert c.attempt(send(near[:1])) == Status.LOC_PROT_ERR
 
 
 def test_nothing_is_written_once_deregistration_has_returned(connect):

@@ -34,7 +34,7 @@ impl Mkey {
         self.windows.cmpxchg(0, CLOSED, Full).map_err(|_| EBUSY)?;
         let backing = self.gate.change(&Bh::disable(), |state| {
             state.grant = None;
-            mem::replace(&mut state.backing, Backing::Gone)
+            mem::replace(&mut state.backing, Backing::Empty)
         });
         drop(backing);
         Ok(())

@@ -93,13 +93,14 @@ impl<D: Device> rdma::Mr<D> for Mr {
         }
         let zero_based = access.contains(Access::ZERO_BASED);
         let base = if zero_based { 0 } else { iova };
-        if len == 0 || start.max(base).checked_add(len).is_none() {
+        if start.max(base).checked_add(len).is_none() {
             return Err(EINVAL);
         }
         let (link, start, size) = (&pd.engine.port.link, start as usize, len as usize);
         let grant = Some((base, len, access));
         let pin = || Pinned::new(link, start, size, access.writes());
         Self::new(pd, Resource::Mr, grant, || match (on_demand, &pd.member) {
+            _ if len == 0 => Ok(Backing::Empty),
             (true, _) => OnDemand::new(link, start, size, access.writes()).map(Backing::OnDemand),
             (false, Some(_)) => Watched::new(pin()?, start).map(Backing::Watched),
             (false, None) => pin().map(Backing::Pinned),
