@@ -18,7 +18,10 @@ pub use self::{
         ScatterList,
         StagedPages, //
     },
-    on_demand::OnDemand,
+    on_demand::{
+        Fetch,
+        OnDemand, //
+    },
     pinned::Pinned,
     range::{
         Range,

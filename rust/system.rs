@@ -23,6 +23,12 @@ pub fn cond_resched() {
     unsafe { bindings::roxe_cond_resched() };
 }
 
+/// Returns whether the current task has a fatal signal pending.
+pub fn killed() -> bool {
+    // SAFETY: There is always a current task.
+    unsafe { bindings::roxe_killed() }
+}
+
 /// Returns the ID of the current process, and its command name padded with zeros.
 pub fn current_process() -> (u32, [u8; 16]) {
     let mut comm = [0; kernel::bindings::TASK_COMM_LEN as usize];

@@ -26,6 +26,11 @@ void roxe_revert_creds(const struct cred *cred)
 	revert_creds(cred);
 }
 
+bool roxe_killed(void)
+{
+	return fatal_signal_pending(current);
+}
+
 u32 roxe_random(void)
 {
 	return get_random_u32();

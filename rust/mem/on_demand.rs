@@ -47,6 +47,17 @@ const BATCH: usize = 4096;
 /// The core's own list cannot serve: faults write to it without a lock.
 type Pages = Gate<KVVec<usize>>;
 
+/// Which pages to make resident.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Fetch {
+    /// All, for reading.
+    Read,
+    /// All, for writing too.
+    Write,
+    /// Those that the process has mapped already, with its rights.
+    Present,
+}
+
 /// An on-demand range of the current process. Dropping it may sleep.
 ///
 /// # Invariants
@@ -64,6 +75,7 @@ pub struct OnDemand {
     faulting: Mutex<()>,
     addr: usize,
     len: usize,
+    writable: bool,
     _link: Arc<Link>,
 }
 
@@ -125,7 +137,7 @@ unsafe extern "C" fn invalidate(
     true
 }
 
-/// Makes a page that HMM has just faulted in ready for access through the direct map, or returns
+/// Makes a page that HMM has just reported ready for access through the direct map, or returns
 /// `false` if it is not in that map: unlike pinning, HMM lets secret memory through. No write of
 /// ours goes through the process's page table, so the page must be dirtied here.
 ///
@@ -180,6 +192,7 @@ impl OnDemand {
             faulting <- new_mutex!(()),
             addr,
             len,
+            writable,
             _link: link.clone(),
         });
         Arc::pin_init(this, GFP_KERNEL_ACCOUNT)
@@ -233,40 +246,47 @@ impl OnDemand {
         self.with(bh, (offset, len), WRITABLE, write)
     }
 
-    /// Faults in `len` bytes from `offset` on. They may be gone again on return. May sleep.
-    pub fn fault(&self, offset: usize, len: usize, write: bool) -> Result {
+    /// Makes `len` bytes from `offset` on resident. They may be gone again on return. May sleep.
+    pub fn fetch(&self, offset: usize, len: usize, fetch: Fetch) -> Result {
         let indices = self
             .indices(offset, len)
             .filter(|_| len > 0)
             .ok_or(EFAULT)?;
-        let access = match write {
-            true => bindings::ROXE_HMM_PFN_WRITE as u64,
-            false => 0,
+        let access = match fetch {
+            Fetch::Write => bindings::ROXE_HMM_PFN_WRITE as u64,
+            Fetch::Read | Fetch::Present => 0,
         };
-        let start = (self.addr + offset) as u64;
+        let (start, fault) = ((self.addr + offset) as u64, fetch != Fetch::Present);
         let _turn = self.faulting.lock();
         // SAFETY: By the invariant we own the umem, and `indices` has checked the range.
         to_result(unsafe {
-            bindings::ib_umem_odp_map_dma_and_lock(self.odp, start, len as u64, access, true)
+            bindings::ib_umem_odp_map_dma_and_lock(self.odp, start, len as u64, access, fault)
         })?;
         // SAFETY: `indices` are pages of the umem, and `_turn` keeps other faults out.
         let pfn = |index| unsafe { ib_core::odp_pfn(self.odp, index) };
-        // SAFETY: The fault left us the mutex, so the pages are still mapped by the process.
-        let prepared = |index| unsafe { prepare(pfn(index), write) };
-        let usable = indices.clone().all(prepared);
-        if usable {
-            update(&self.pages, indices, |index, old| {
+        let writes = |index| match fetch {
+            Fetch::Present => self.writable && pfn(index) & bindings::ROXE_HMM_PFN_WRITE != 0,
+            _ => fetch == Fetch::Write,
+        };
+        // SAFETY: The core left us the mutex, so the pages are still mapped by the process.
+        let unusable = |index: &usize| !unsafe { prepare(pfn(*index), writes(*index)) };
+        let (mut rest, mut complete) = (indices, true);
+        while !rest.is_empty() {
+            let gap = rest.clone().find(unusable).unwrap_or(rest.end);
+            update(&self.pages, rest.start..gap, |index, old| {
                 // SAFETY: The entry is valid, as `prepare` has found.
                 let address = unsafe {
                     bindings::roxe_page_address(bindings::roxe_hmm_pfn_to_page(pfn(index)))
                 } as usize;
-                let writable = write || old == address | WRITABLE;
+                let writable = writes(index) || old == address | WRITABLE;
                 address | if writable { WRITABLE } else { 0 }
             });
+            complete &= gap == rest.end;
+            rest.start = gap.saturating_add(1);
         }
-        // SAFETY: The fault left us the mutex.
+        // SAFETY: The core left us the mutex.
         unsafe { bindings::mutex_unlock(&raw mut (*self.odp).umem_mutex) };
-        usable.then_some(()).ok_or(EFAULT)
+        (complete || !fault).then_some(()).ok_or(EFAULT)
     }
 }
 

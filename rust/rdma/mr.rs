@@ -11,12 +11,17 @@ use super::{
         Object, //
     },
     Device,
+    Sge, //
 };
 use crate::{
     bindings,
     compat::ib_core,
-    mem::ScatterList, //
+    mem::{
+        Fetch,
+        ScatterList, //
+    },
 };
+use core::slice;
 use kernel::{
     error::from_result,
     prelude::*, //
@@ -32,6 +37,14 @@ pub trait Mr<D: Device>: Sized + Send + Sync {
 
     /// Creates a fast-registration region for up to `pages`.
     fn allocate(pd: &D::Pd, pages: u32) -> Result<Self>;
+
+    /// Makes ranges of on-demand regions resident: before returning, if the user will `wait`.
+    fn prefetch(
+        pd: &D::Pd,
+        ranges: impl ExactSizeIterator<Item = Sge>,
+        fetch: Fetch,
+        wait: bool,
+    ) -> Result;
 
     /// Returns the L_Key, which is the R_Key too.
     fn key(&self) -> u32;
@@ -64,6 +77,7 @@ pub(super) fn install<D: Device>(ops: &mut bindings::ib_device_ops) {
     ops.get_dma_mr = Some(get_dma_mr::<D>);
     ops.alloc_mr = Some(alloc_mr::<D>);
     ops.map_mr_sg = Some(map_mr_sg::<D>);
+    ops.advise_mr = Some(advise_mr::<D>);
     ops.dereg_mr = Some(dereg_mr::<D>);
     ops.size_ib_mw = MwObject::<D>::SIZE;
     ops.alloc_mw = Some(alloc_mw::<D>);
@@ -154,6 +168,35 @@ unsafe extern "C" fn map_mr_sg<D: Device>(
     // SAFETY: By the contract.
     let result = unsafe { MrObject::<D>::get(mr) }.map(list);
     from_result(|| result.and(mapped.ok_or(EINVAL)))
+}
+
+/// # Safety
+///
+/// The contract.
+unsafe extern "C" fn advise_mr<D: Device>(
+    pd: *mut bindings::ib_pd,
+    advice: bindings::ib_uverbs_advise_mr_advice,
+    flags: u32,
+    first: *mut bindings::ib_sge,
+    count: u32,
+    _: *mut bindings::uverbs_attr_bundle,
+) -> c_int {
+    let fetch = match advice {
+        bindings::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH => Fetch::Read,
+        bindings::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE => Fetch::Write,
+        bindings::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT => Fetch::Present,
+        _ => return EOPNOTSUPP.to_errno(),
+    };
+    // SAFETY: By the contract. The list is the core's own copy, and is never empty.
+    let (pd, list) = unsafe {
+        let list = slice::from_raw_parts(first, count as usize);
+        (PdObject::<D>::get(pd), list)
+    };
+    let ranges = list
+        .iter()
+        .map(|sge| Sge::user(sge.addr, sge.length, sge.lkey));
+    let wait = flags & bindings::IB_UVERBS_ADVISE_MR_FLAG_FLUSH != 0;
+    status(D::Mr::prefetch(pd, ranges, fetch, wait))
 }
 
 /// # Safety

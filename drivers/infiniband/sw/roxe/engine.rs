@@ -89,7 +89,7 @@ pub(crate) struct Engine {
     pub(crate) kernel: Arc<Owner<Qp>>,
     /// Gives a kernel consumer its turn on the CPU that posted.
     softirq: Arc<WorkQueue>,
-    pagers: Arc<WorkQueue>,
+    pub(crate) pagers: Arc<WorkQueue>,
     watchdog: Arc<Watchdog>,
 }
 

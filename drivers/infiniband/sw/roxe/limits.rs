@@ -32,6 +32,8 @@ pub(crate) enum Resource {
     Srq,
     /// A packet that waits for an on-demand page, which no cgroup is charged for.
     Backlog,
+    /// A prefetch that a worker makes while its caller runs on.
+    Prefetch,
     Qp,
 }
 
@@ -45,6 +47,7 @@ impl Resource {
             Self::Cq => ("max_cq", 1 << 16),
             Self::Srq => ("max_srq", 1 << 14),
             Self::Backlog => ("packets that wait for a page", 1 << 13),
+            Self::Prefetch => ("prefetches in the background", 16),
             Self::Qp => ("max_qp", 1 << 16),
         }
     }

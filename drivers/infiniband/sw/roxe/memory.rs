@@ -22,6 +22,7 @@ pub(crate) use self::{
 use crate::prelude::*;
 use roxe_kernel::{
     mem::{
+        Fetch,
         OnDemand,
         PageList,
         Pinned,
@@ -229,7 +230,7 @@ impl<'a> Accessor<'a> {
             let range = match at.backing {
                 Backing::OnDemand(pages) => {
                     let done = pages.read(self.bh, at.offset, at.len, read);
-                    return done.unwrap_or_else(|| Err(at.not_resident(false)));
+                    return done.unwrap_or_else(|| Err(at.not_resident(Fetch::Read)));
                 }
                 Backing::Pinned(pages) => pages.range(at.offset, at.len),
                 Backing::Watched(pages) => {
@@ -253,7 +254,7 @@ impl<'a> Accessor<'a> {
         self.translate(place, need, |at| match at.backing {
             Backing::OnDemand(pages) => {
                 let done = pages.write(self.bh, at.offset, at.len, write);
-                done.unwrap_or_else(|| Err(at.not_resident(true)))
+                done.unwrap_or_else(|| Err(at.not_resident(Fetch::Write)))
             }
             Backing::Watched(pages) => {
                 at.check_mapping(pages)?;

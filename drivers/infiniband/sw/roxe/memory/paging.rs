@@ -11,6 +11,7 @@
 use super::{
     Backing,
     Checked,
+    Domain,
     Mkey, //
 };
 use crate::prelude::*;
@@ -19,22 +20,60 @@ use core::{
     ptr, //
 };
 use roxe_kernel::mem::{
+    Fetch,
     Mapping,
     Watched, //
 };
 
-/// Pages that an access needs and that are not resident.
+/// The most bytes that are fetched at once. Other faults in the region, and its end, wait for them.
+const PIECE: usize = 2 << 20;
+
+/// Pages that an access needs, now or soon, and that may not be resident.
 pub(crate) struct Missing {
     region: Arc<Mkey>,
     offset: usize,
     len: usize,
-    write: bool,
+    fetch: Fetch,
 }
 
 impl Missing {
-    fn covers(&self, access: &Checked<'_>, write: bool) -> bool {
+    /// Checks a range that a user asks to prefetch. The errors are those of `ibv_advise_mr`.
+    pub(crate) fn advised(
+        keys: &Table<Mkey>,
+        domain: Domain,
+        range: Sge,
+        fetch: Fetch,
+    ) -> Result<Self> {
+        let (addr, len, key) = range.parts();
+        let (key, bh) = (Key::from(Lkey(key)), Bh::disable());
+        let region = keys.get(key.index(), &bh).ok_or(ENOENT)?;
+        if region.domain != domain {
+            return Err(EPERM);
+        }
+        let grant = region.gate.wait(&bh, |state| state.grant).ok_or(ENOENT)?;
+        if !grant.access.contains(Access::ON_DEMAND) {
+            return Err(EINVAL);
+        }
+        let need = match fetch {
+            Fetch::Write => Access::LOCAL_WRITE,
+            Fetch::Read | Fetch::Present => Access::LOCAL_READ,
+        };
+        match grant.admit(key, addr, len.into(), need) {
+            Ok(offset) => Ok(Self {
+                region: region.into(),
+                offset: offset as usize,
+                len: len as usize,
+                fetch,
+            }),
+            Err(Reason::UnknownKey) => Err(ENOENT),
+            Err(Reason::NoRights) => Err(EPERM),
+            Err(_) => Err(EFAULT),
+        }
+    }
+
+    fn covers(&self, access: &Checked<'_>, fetch: Fetch) -> bool {
         ptr::eq(&*self.region, &*access.region)
-            && self.write == write
+            && self.fetch == fetch
             && self.offset <= access.offset
             && access.offset.saturating_add(access.len) <= self.offset.saturating_add(self.len)
     }
@@ -44,14 +83,22 @@ impl Missing {
         gate.pass(&Bh::disable(), |state| find(&state.backing))?
     }
 
-    fn fault(&self) -> Result {
-        let pages = self.backing(|backing| match backing {
-            Backing::OnDemand(pages) => Some(pages.clone()),
-            _ => None,
-        });
-        pages
-            .ok_or(EFAULT)?
-            .fault(self.offset, self.len, self.write)
+    /// Makes the pages resident, unless their region or the caller ends first. May sleep.
+    pub(crate) fn fetch(&self) -> Result {
+        let end = self.offset.saturating_add(self.len);
+        for offset in (self.offset..end).step_by(PIECE) {
+            if system::killed() {
+                return Err(EINTR);
+            }
+            let pages = self.backing(|backing| match backing {
+                Backing::OnDemand(pages) => Some(pages.clone()),
+                _ => None,
+            });
+            let len = end.saturating_sub(offset).min(PIECE);
+            pages.ok_or(EFAULT)?.fetch(offset, len, self.fetch)?;
+            system::cond_resched();
+        }
+        Ok(())
     }
 
     /// Looks at the pages if they are pinned ones, and returns whether they are. May sleep.
@@ -97,7 +144,7 @@ impl Pager {
         if missing.look() {
             return false;
         }
-        let done = missing.fault().is_ok();
+        let done = missing.fetch().is_ok();
         *self.refused.lock(&Bh::disable()) = (!done).then_some(missing);
         done
     }
@@ -156,7 +203,7 @@ impl Checked<'_> {
     pub(super) fn check_mapping(&self, pages: &Watched) -> Result<(), AccessError> {
         match pages.mapping(self.offset, self.len) {
             Mapping::Same => {}
-            Mapping::Unknown => return Err(self.not_resident(false)),
+            Mapping::Unknown => return Err(self.not_resident(Fetch::Read)),
             Mapping::Other => {
                 let (key, addr, len) = self.place.parts();
                 self.accessor
@@ -170,12 +217,12 @@ impl Checked<'_> {
 
     /// Notes that the range is not resident, and returns what that means for the access.
     #[cold]
-    pub(super) fn not_resident(&self, write: bool) -> AccessError {
+    pub(super) fn not_resident(&self, fetch: Fetch) -> AccessError {
         let misses = self.accessor.misses;
         let refused = misses.pager.refused.lock(self.accessor.bh);
         if refused
             .as_ref()
-            .is_some_and(|refused| refused.covers(self, write))
+            .is_some_and(|refused| refused.covers(self, fetch))
         {
             misses.refused.set(true);
             return self.deny(Reason::NotMapped);
@@ -184,7 +231,7 @@ impl Checked<'_> {
             region: self.region.into(),
             offset: self.offset,
             len: self.len,
-            write,
+            fetch,
         }));
         AccessError::Later
     }

@@ -16,6 +16,7 @@ use crate::{
     },
     memory::{
         Backing,
+        Missing,
         Mkey, //
     },
     prelude::*, //
@@ -23,6 +24,7 @@ use crate::{
 use kernel::sync::rcu;
 use roxe_kernel::{
     mem::{
+        Fetch,
         OnDemand,
         PageList,
         Pinned,
@@ -124,6 +126,34 @@ impl<D: Device> rdma::Mr<D> for Mr {
         Self::new(pd, Resource::Mr, None, || {
             PageList::new(pages as usize).map(Backing::Fast)
         })
+    }
+
+    fn prefetch(
+        pd: &Pd,
+        ranges: impl ExactSizeIterator<Item = Sge>,
+        fetch: Fetch,
+        wait: bool,
+    ) -> Result {
+        let mut list = KVVec::with_capacity(ranges.len(), GFP_KERNEL_ACCOUNT)?;
+        for range in ranges {
+            let missing = Missing::advised(&pd.engine.keys, pd.domain, range, fetch)?;
+            list.push_within_capacity(missing)?;
+        }
+        if wait {
+            return list.iter().try_for_each(Missing::fetch);
+        }
+        // No one learns of a failure here, so one range's does not stop the others.
+        let fetch_all = move || list.iter().for_each(|missing| _ = missing.fetch());
+        match pd.charge(Resource::Prefetch) {
+            Ok(charge) => pd.engine.pagers.try_spawn(move || {
+                fetch_all();
+                drop(charge);
+            }),
+            Err(_) => {
+                fetch_all();
+                Ok(())
+            }
+        }
     }
 
     fn key(&self) -> u32 {
