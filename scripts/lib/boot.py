@@ -40,6 +40,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(f"--{name}")
     parser.add_argument("--nic", action="append", default=[])
     parser.add_argument("--capture")
+    parser.add_argument("--nvdimm", type=Path)
     parser.add_argument("--kernel", type=Path)
     parser.add_argument("--share", action="append", default=[])
     parser.add_argument("--timeout", type=int)
@@ -66,6 +67,17 @@ def export(tag: str, path: object, *, writable: bool = False) -> list[str]:
         "-virtfs",
         f"local,mount_tag={tag},path={escape(path)},security_model=none,multidevs=remap"
         f",readonly={'off' if writable else 'on'}",
+    ]
+
+
+def nvdimm(file: Path, memory: str) -> list[str]:
+    """Return the options for an NVDIMM whose contents are those of a file."""
+    size = file.stat().st_size
+    total = size + (int(memory.rstrip("MG")) << (30 if memory.endswith("G") else 20))
+    return [
+        *("-machine", "nvdimm=on", "-m", f"slots=1,maxmem={total}"),
+        *("-object", f"memory-backend-file,id=nvdimm,share=on,mem-path={file},size={size}"),
+        *("-device", "nvdimm,memdev=nvdimm"),
     ]
 
 
@@ -109,6 +121,7 @@ def machine(args: argparse.Namespace) -> list[str]:
         *export("checkout", args.checkout),
         *export("job", JOB, writable=True),
         *link(args),
+        *(nvdimm(args.nvdimm, args.memory) if args.nvdimm else []),
     ]
     for number, directory in enumerate(args.share):
         command += export(f"share{number}", directory, writable=True)

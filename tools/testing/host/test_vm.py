@@ -22,13 +22,18 @@ def test_arguments_streams_shares_and_status_pass_through(tmp_path):
     data = random.Random(1).randbytes(300_000)
     words = ["two words", "", "it's", "$HOME", "a\nb", "--", "--debug", "é"]
     script = 'cat; printf "[%s]" "$@" >/dev/stderr; nproc >"$0/cpus"; sleep 9999 & exit 7'
+    store = "modprobe -a nfit nd_pmem; until [ -b /dev/pmem0 ]; do :; done; echo kept >/dev/pmem0;"
+    nvdimm = share / "nvdimm"
+    nvdimm.write_bytes(bytes(16 << 20))
+    env = {"ROXE_VM_CPUS": "1", "ROXE_VM_NVDIMM": str(nvdimm)}
 
-    result = vm("--share", share, "sh", "-c", script, share, *words, stdin=data, ROXE_VM_CPUS="1")
+    result = vm("--share", share, "sh", "-c", store + script, share, *words, stdin=data, **env)
 
     assert result.returncode == 7
     assert result.stdout == data
     assert result.stderr.decode().endswith("".join(f"[{word}]" for word in words))
     assert (share / "cpus").read_text() == "1\n"
+    assert nvdimm.read_bytes().startswith(b"kept\n")
 
 
 def test_kernel_warning_fails_a_command_that_succeeded():
@@ -60,6 +65,8 @@ def test_timeout_stops_the_guest():
         ([], {"ROXE_VM_CPUS": "many"}, "ROXE_VM_CPUS"),
         ([], {"ROXE_VM_MEMORY": "lots"}, "ROXE_VM_MEMORY"),
         ([], {"ROXE_VM_LINK": "socket"}, "listen:SOCKET"),
+        ([], {"ROXE_VM_NVDIMM": "/no/such"}, "/no/such"),
+        ([], {"ROXE_VM_NVDIMM": str(VM)}, "16 MiB"),
         ([], {"ROXE_MODULE": "/no/such.ko"}, "/no/such.ko"),
         ([], {"ROXE_LISTS": "nosuch"}, "nosuch.list"),
     ],
