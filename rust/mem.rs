@@ -6,6 +6,7 @@
 //! reference to it is made.
 
 mod fast;
+mod media;
 mod on_demand;
 mod pinned;
 mod range;
@@ -18,6 +19,7 @@ pub use self::{
         ScatterList,
         StagedPages, //
     },
+    media::Media,
     on_demand::{
         Fetch,
         OnDemand, //

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
 #include <linux/hmm.h>
+#include <linux/io.h>
+#include <linux/libnvdimm.h>
 #include <linux/uaccess.h>
 #include <linux/vmalloc.h>
 #include <rdma/ib_umem_odp.h>
@@ -39,6 +41,26 @@ struct page *roxe_virt_to_head_page(const void *address)
 void *roxe_page_address(const struct page *page)
 {
 	return page_address(page);
+}
+
+phys_addr_t roxe_page_to_phys(struct page *page)
+{
+	return page_to_phys(page);
+}
+
+bool roxe_is_zone_device_page(const struct page *page)
+{
+	return is_zone_device_page(page);
+}
+
+void roxe_wb_cache_pmem(void *address, size_t len)
+{
+	arch_wb_cache_pmem(address, len);
+}
+
+void roxe_pmem_wmb(void)
+{
+	pmem_wmb();
 }
 
 struct folio *roxe_page_folio(struct page *page)

@@ -3,6 +3,7 @@
 //! User memory that is faulted in when needed, and that the MM may take back.
 
 use super::{
+    Media,
     Range,
     RangeMut, //
 };
@@ -68,6 +69,8 @@ pub enum Fetch {
 ///   dirty if it has [`WRITABLE`]. [`invalidate`] clears it before that changes.
 #[pin_data(PinnedDrop)]
 pub struct OnDemand {
+    /// What the pages that have been resident are made of.
+    pub media: Media,
     odp: *mut bindings::ib_umem_odp,
     pages: Pin<KBox<Pages>>,
     /// Makes faults take turns with the core's list.
@@ -144,7 +147,7 @@ unsafe extern "C" fn invalidate(
 /// # Safety
 ///
 /// `pfn` is an entry of HMM's. If it is valid, the process maps its page throughout.
-unsafe fn prepare(pfn: c_ulong, write: bool) -> bool {
+unsafe fn prepare(pfn: c_ulong, write: bool, media: &Media) -> bool {
     let writable = pfn & bindings::ROXE_HMM_PFN_WRITE != 0;
     if pfn & bindings::ROXE_HMM_PFN_VALID as c_ulong == 0 || (write && !writable) {
         return false;
@@ -156,6 +159,7 @@ unsafe fn prepare(pfn: c_ulong, write: bool) -> bool {
         let page = bindings::roxe_hmm_pfn_to_page(pfn);
         let address = bindings::roxe_page_address(page);
         let mapped = bindings::copy_from_kernel_nofault((&raw mut byte).cast(), address, 1) == 0;
+        media.add(page, PAGE_SIZE);
         if mapped && write {
             bindings::folio_mark_dirty(bindings::roxe_page_folio(page));
         }
@@ -188,6 +192,7 @@ impl OnDemand {
                 bindings::mutex_unlock(&raw mut (*odp).umem_mutex);
                 odp
             },
+            media: Media::new(),
             pages,
             faulting <- new_mutex!(()),
             addr,
@@ -269,10 +274,10 @@ impl OnDemand {
             _ => fetch == Fetch::Write,
         };
         // SAFETY: The core left us the mutex, so the pages are still mapped by the process.
-        let unusable = |index: &usize| !unsafe { prepare(pfn(*index), writes(*index)) };
+        let usable = |index| unsafe { prepare(pfn(index), writes(index), &self.media) };
         let (mut rest, mut complete) = (indices, true);
         while !rest.is_empty() {
-            let gap = rest.clone().find(unusable).unwrap_or(rest.end);
+            let gap = rest.clone().find(|at| !usable(*at)).unwrap_or(rest.end);
             update(&self.pages, rest.start..gap, |index, old| {
                 // SAFETY: The entry is valid, as `prepare` has found.
                 let address = unsafe {

@@ -3,6 +3,7 @@
 //! User memory that is pinned for as long as it is registered.
 
 use super::{
+    Media,
     Range,
     RangeMut, //
 };
@@ -28,6 +29,8 @@ use kernel::{
 /// - Once constructed, `pages` has the address of every page that `umem` pins, in order. The
 ///   memory is their `len` bytes from `start` on, pinned for writing if `writable`.
 pub struct Pinned {
+    /// What the pages are made of.
+    pub media: Media,
     umem: *mut bindings::ib_umem,
     pages: KVVec<usize>,
     start: usize,
@@ -53,6 +56,7 @@ impl Pinned {
         // SAFETY: `link` holds the device, and `require_mm` has found an mm.
         let umem = unsafe { ib_core::umem_get(link.as_raw(), addr, len, access) }?;
         let mut this = Self {
+            media: Media::new(),
             umem,
             pages: KVVec::new(),
             start: addr % PAGE_SIZE,
@@ -74,6 +78,8 @@ impl Pinned {
             let mut entry = table.sgl;
             for _ in 0..table.orig_nents {
                 let first = bindings::roxe_sg_virt(entry) as usize;
+                let page = bindings::roxe_virt_to_page(first as *const c_void);
+                this.media.add(page, (*entry).length as usize);
                 for page in (first..first + (*entry).length as usize).step_by(PAGE_SIZE) {
                     this.pages.push_within_capacity(page)?;
                 }

@@ -221,6 +221,17 @@ impl<'a> RangeMut<'a> {
         Some(())
     }
 
+    /// Writes the range back from the CPU's caches, and waits until persistent memory has it.
+    pub fn write_back(&self) {
+        let mut rest = self.0;
+        while let Some((bytes, len)) = rest.take_piece(usize::MAX) {
+            // SAFETY: `bytes` is mapped for `len` bytes by the invariant.
+            unsafe { bindings::roxe_wb_cache_pmem(bytes.cast(), len) };
+        }
+        // SAFETY: A barrier has no preconditions.
+        unsafe { bindings::roxe_pmem_wmb() };
+    }
+
     /// Returns the range as a word, if it is eight aligned bytes.
     pub fn word(&self) -> Option<Word<'a>> {
         let (address, len) = self.0.clone().take_piece(usize::MAX)?;

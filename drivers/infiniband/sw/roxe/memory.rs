@@ -23,6 +23,7 @@ use crate::prelude::*;
 use roxe_kernel::{
     mem::{
         Fetch,
+        Media,
         OnDemand,
         PageList,
         Pinned,
@@ -56,6 +57,24 @@ pub(crate) enum Backing {
         type_2: bool,
         binding: Option<Binding>,
     },
+}
+
+impl Backing {
+    /// Returns what a user's region is made of.
+    #[inline]
+    fn media(&self) -> Option<&Media> {
+        match self {
+            Self::Pinned(pages) => Some(&pages.media),
+            Self::Watched(pages) => Some(&pages.pinned.media),
+            Self::OnDemand(pages) => Some(&pages.media),
+            _ => None,
+        }
+    }
+
+    /// Returns whether all that has been written here outlasts a loss of power.
+    pub(crate) fn is_persistent(&self) -> bool {
+        matches!(self, Self::Empty) || self.media().is_some_and(|media| !media.any_volatile())
+    }
 }
 
 /// Where a bound window leads.
@@ -208,13 +227,6 @@ impl<'a> Accessor<'a> {
         self.translate(place, need, |_| ())
     }
 
-    /// Checks the rights of a key, for all that it covers.
-    pub(crate) fn check_whole(&self, key: Rkey, need: Access) -> Result<(), Denial> {
-        let grant = self.enter(key.into(), |_, state| state.grant.ok_or(Reason::UnknownKey))?;
-        let (addr, len) = (grant.base, 0);
-        self.check(Place::Remote(Span { addr, key, len }), need)
-    }
-
     /// Runs `read` on a range.
     #[inline(always)]
     pub(crate) fn read<R>(
@@ -244,6 +256,9 @@ impl<'a> Accessor<'a> {
     }
 
     /// Runs `write` on a range, for which it needs a right to write.
+    ///
+    /// Persistent memory is written back at once, whatever the key's rights. So a FLUSH, which may
+    /// name a region of any size, has no work that would exceed a turn.
     #[inline]
     pub(crate) fn write<R>(
         &self,
@@ -251,17 +266,26 @@ impl<'a> Accessor<'a> {
         need: Access,
         write: impl FnOnce(RangeMut<'_>) -> Result<R, AccessError>,
     ) -> Result<R, AccessError> {
-        self.translate(place, need, |at| match at.backing {
-            Backing::OnDemand(pages) => {
-                let done = pages.write(self.bh, at.offset, at.len, write);
-                done.unwrap_or_else(|| Err(at.not_resident(Fetch::Write)))
-            }
-            Backing::Watched(pages) => {
-                at.check_mapping(pages)?;
-                let range = pages.pinned.range_mut(at.offset, at.len);
-                write(range.ok_or_else(|| at.deny(Reason::PastEnd))?)
-            }
-            _ => write(at.resident().ok_or_else(|| at.deny(Reason::PastEnd))?),
+        self.translate(place, need, |at| {
+            let write = |range: RangeMut<'_>| {
+                let done = write(range);
+                if at.backing.media().is_some_and(Media::any_persistent) {
+                    range.write_back();
+                }
+                done
+            };
+            let range = match at.backing {
+                Backing::OnDemand(pages) => {
+                    let done = pages.write(self.bh, at.offset, at.len, write);
+                    return done.unwrap_or_else(|| Err(at.not_resident(Fetch::Write)));
+                }
+                Backing::Watched(pages) => {
+                    at.check_mapping(pages)?;
+                    pages.pinned.range_mut(at.offset, at.len)
+                }
+                _ => at.resident(),
+            };
+            write(range.ok_or_else(|| at.deny(Reason::PastEnd))?)
         })?
     }
 }

@@ -98,7 +98,7 @@ def test_bad_registrations(host, kernel_log):
     for access in (Access.REMOTE_WRITE, Access.REMOTE_ATOMIC):
         with refused(errno.EINVAL):
             host.register(address, 4096, access)
-    with refused(errno.EOPNOTSUPP):
+    with refused(errno.EINVAL):
         host.register(address, 4096, FULL | Access.FLUSH_PERSISTENT)
     with refused(errno.EFAULT):
         host.register(4096, 4096)

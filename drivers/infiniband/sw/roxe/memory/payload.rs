@@ -213,12 +213,20 @@ impl Accessor<'_> {
         })
     }
 
-    /// Executes a FLUSH. Writes go straight to coherent memory, so a barrier makes them visible.
+    /// Executes a FLUSH. Writes go straight to coherent memory, so a barrier makes them visible,
+    /// and [`Self::write`] has made them persistent where they can be.
     pub(crate) fn flush(&self, target: Span, whole: bool, need: Access) -> Result<(), Denial> {
-        match whole {
-            true => self.check_whole(target.key, need),
-            false => self.check(Place::Remote(target), need),
-        }?;
+        let (key, mut target) = (target.key.into(), target);
+        if whole {
+            let grant = self.enter(key, |_, state| state.grant.ok_or(Reason::UnknownKey))?;
+            (target.addr, target.len) = (grant.base, 0);
+        }
+        let place = Place::Remote(target);
+        let persistent = self.translate(place, need, |at| at.backing.is_persistent())?;
+        if need.contains(Access::FLUSH_PERSISTENT) && !persistent {
+            let reason = Reason::Volatile;
+            return Err(Denial { key, reason });
+        }
         smp_mb(Full);
         Ok(())
     }

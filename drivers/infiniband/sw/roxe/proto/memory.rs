@@ -156,6 +156,8 @@ pub enum Reason {
     NotFree,
     /// The memory behind an atomic is not aligned.
     Misaligned,
+    /// A FLUSH asks for persistence, which the memory cannot give.
+    Volatile,
 }
 
 impl Reason {
@@ -172,6 +174,7 @@ impl Reason {
             Self::WrongKind => "cannot be used for this operation",
             Self::NotFree => "is still valid",
             Self::Misaligned => "maps the atomic to unaligned memory",
+            Self::Volatile => "leads to memory that is not persistent",
         }
     }
 }

@@ -101,11 +101,18 @@ impl<D: Device> rdma::Mr<D> for Mr {
         let (link, start, size) = (&pd.engine.port.link, start as usize, len as usize);
         let grant = Some((base, len, access));
         let pin = || Pinned::new(link, start, size, access.writes());
-        Self::new(pd, Resource::Mr, grant, || match (on_demand, &pd.member) {
-            _ if len == 0 => Ok(Backing::Empty),
-            (true, _) => OnDemand::new(link, start, size, access.writes()).map(Backing::OnDemand),
-            (false, Some(_)) => Watched::new(pin()?, start).map(Backing::Watched),
-            (false, None) => pin().map(Backing::Pinned),
+        Self::new(pd, Resource::Mr, grant, || {
+            let backing = match (on_demand, &pd.member) {
+                _ if len == 0 => Backing::Empty,
+                (true, _) => Backing::OnDemand(OnDemand::new(link, start, size, access.writes())?),
+                (false, Some(_)) => Backing::Watched(Watched::new(pin()?, start)?),
+                (false, None) => Backing::Pinned(pin()?),
+            };
+            if access.contains(Access::FLUSH_PERSISTENT) && !backing.is_persistent() {
+                link.debug(format_args!("refused: the memory is not persistent"));
+                return Err(EINVAL);
+            }
+            Ok(backing)
         })
     }
 

@@ -21,6 +21,7 @@ use crate::{
 };
 use kernel::page::PAGE_SIZE;
 use roxe_kernel::{
+    mem::Media,
     net::Rtnl,
     rdma::verbs::*, //
 };
@@ -90,6 +91,9 @@ pub(crate) fn device(guid: [u8; 8], context: Option<&Context>) -> DeviceAttribut
         local_ca_ack_delay: 15,
         ..Default::default()
     };
+    if Media::CAN_PERSIST {
+        attributes.device_cap_flags |= IB_DEVICE_FLUSH_PERSISTENT as u64;
+    }
     if context.is_some_and(|context| context.member().is_some()) {
         let all = &mut attributes;
         (all.max_qp_wr, all.max_srq_wr) = (COMMON_REQUESTS, COMMON_REQUESTS - 1);
