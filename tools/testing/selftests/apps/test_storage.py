@@ -1,18 +1,21 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The kernel's consumers: NVMe over Fabrics, SRP and NFS."""
+"""The kernel's consumers: NVMe over Fabrics, SRP, iSER, NFS and RDS."""
 
 import signal
 
 import pytest
 from apps.nvme import nvme_disk
 from apps.recipes import APPLICATIONS
-from apps.srp import srp_disk
-from apps.traffic import carries
+from apps.scsi import scsi_disk
+from apps.traffic import carries, wire_in_one_namespace
+from faults.conftest import rules_of  # noqa: F401
 from support.command import Process, run
 from support.lab import Route
-from support.wait import DEBUG_KERNEL
+from support.wait import DEBUG_KERNEL, wait_until
 
 MIB = 1 << 20
+
+stock_kernel = pytest.mark.skipif(DEBUG_KERNEL, reason="the debug kernel has no SCSI and no RDS")
 
 
 def test_nvme_verify(local_route):
@@ -44,7 +47,7 @@ def test_nvme_reset_under_load(local_route, resets, kernel_log):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", ["same-host", "loopback"])
 @pytest.mark.timeout(300)
-@pytest.mark.skipif(DEBUG_KERNEL, reason="the debug kernel has no SCSI")
+@stock_kernel
 def test_srp_verify(route, kernel_log):
     """The initiator maps a region again while its unsignalled LOCAL_INV is still in the queue."""
     loops = 4
@@ -53,7 +56,7 @@ def test_srp_verify(route, kernel_log):
         --verify_state_save=0 --thread""".split()
     size = loops * 16 * MIB
     with (
-        srp_disk(route.client) as disk,
+        scsi_disk("srp", route) as disk,
         carries(route, to_server=size, to_client=size) as deltas,
         Process("fio", *job, f"--filename={disk}") as fio,
     ):
@@ -62,6 +65,59 @@ def test_srp_verify(route, kernel_log):
         assert not kernel_log.lines("LOCAL_INV")
         assert deltas["req_cqe_error"] == 0
         assert "err= 0" in fio.wait()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "protocol, path",
+    [
+        pytest.param("srp", "same-host", marks=pytest.mark.long),
+        ("srp", "wire"),
+        ("iser", "same-host"),
+        pytest.param("iser", "loopback", marks=pytest.mark.long),
+    ],
+)
+@pytest.mark.timeout(400)
+@stock_kernel
+def test_scsi_verifies_and_recovers(local_route, protocol, rules_of):  # noqa: F811
+    rules = rules_of(local_route.client)
+
+    def verify():
+        with carries(local_route, to_server=4 * MIB, to_client=4 * MIB) as deltas:
+            assert "err= 0" in APPLICATIONS.run("scsi-verify", DISK=disk)
+        return deltas
+
+    with scsi_disk(protocol, local_route) as disk:
+        assert verify()["req_cqe_error"] == 0
+        APPLICATIONS.run("scsi-fault", local_route.client)
+        assert verify()["req_cqe_flush_error"] > 0
+    assert rules.hits() == [1]
+
+
+@pytest.mark.slow
+@stock_kernel
+def test_rds_verifies_and_recovers(lab, path, rules_of):  # noqa: F811
+    route = wire_in_one_namespace(lab) if path == "wire" else lab.same_host()
+    rules, size = rules_of(route.client), sum(range(600, 60001, 600))
+
+    def verify():
+        with carries(route, to_server=size, to_client=size) as deltas:
+            outputs = APPLICATIONS.run_pair("rds", route, lambda p: "ready" in p.output)
+        assert "verified" in outputs[1]
+        return deltas
+
+    try:
+        verify()
+        APPLICATIONS.run("rds-fault", route.client)
+        assert verify()["req_cqe_flush_error"] > 0
+        assert rules.hits() == [1]
+    finally:
+        # rds_rdma corrupts its lists if it is unloaded while it has connections.
+        for device in {route.client, route.server}:
+            run("ip", "address", "flush", "dev", device.netdev.name)
+            rules_of(device).add("device_fatal")
+        wait_until(lambda: "rds" not in run("rdma", "resource", "show", "cq"), "RDS to let go")
+        run("rmmod", "rds_rdma")
 
 
 @pytest.mark.slow
