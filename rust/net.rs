@@ -4,6 +4,7 @@
 
 mod batch;
 mod device;
+mod foreign;
 mod frame;
 mod namespace;
 mod port;
@@ -18,8 +19,10 @@ pub use self::{
     device::{
         NetDevice,
         NetDeviceInfo,
-        Rtnl, //
+        Rtnl,
+        LOOPBACK, //
     },
+    foreign::is_foreign,
     frame::Frame,
     port::{
         Port,

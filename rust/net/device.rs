@@ -11,7 +11,10 @@ use kernel::{
     error::to_result,
     prelude::*,
     sync::{
-        aref::AlwaysRefCounted,
+        aref::{
+            ARef,
+            AlwaysRefCounted, //
+        },
         rcu, //
     },
     types::{
@@ -19,6 +22,9 @@ use kernel::{
         Opaque, //
     },
 };
+
+/// The index of `lo`, in every namespace.
+pub const LOOPBACK: u32 = bindings::LOOPBACK_IFINDEX;
 
 /// What a driver follows of a netdev.
 #[derive(Clone, Copy)]
@@ -157,6 +163,45 @@ impl NetDevice {
                 mac,
             }
         }
+    }
+
+    /// Returns the netdev's name, padded with zeros.
+    pub fn name(&self, _rtnl: &Rtnl) -> [u8; 16] {
+        // SAFETY: `&self` keeps the netdev allocated, and `_rtnl` keeps it from being renamed.
+        unsafe { (*self.as_raw()).name }
+    }
+
+    /// Returns the first netdev on top of this one, at any height, that is `wanted`.
+    pub(super) fn find_upper<F: Fn(&Self) -> bool>(&self, wanted: F) -> Option<ARef<Self>> {
+        type Search<F> = (F, Option<ARef<NetDevice>>);
+
+        /// # Safety
+        ///
+        /// `upper` is valid, and the data of `context` is a `Search<F>` that no one else uses.
+        unsafe extern "C" fn visit<F: Fn(&NetDevice) -> bool>(
+            upper: *mut bindings::net_device,
+            context: *mut bindings::netdev_nested_priv,
+        ) -> c_int {
+            // SAFETY: By the safety requirements.
+            let (upper, (wanted, found)) = unsafe {
+                let search = (*context).data.cast::<Search<F>>();
+                (NetDevice::from_raw(upper), &mut *search)
+            };
+            *found = wanted(upper).then(|| upper.into());
+            found.is_some().into()
+        }
+
+        let mut search: Search<F> = (wanted, None);
+        let mut context = bindings::netdev_nested_priv {
+            data: (&raw mut search).cast(),
+            ..Default::default()
+        };
+        let _section = rcu::read_lock();
+        // SAFETY: `_section` holds the netdevs, and the context is what `visit` expects.
+        unsafe {
+            bindings::netdev_walk_all_upper_dev_rcu(self.as_raw(), Some(visit::<F>), &mut context)
+        };
+        search.1
     }
 
     /// Returns the speed of the link in Mb/s, if it is known.

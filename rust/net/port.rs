@@ -4,6 +4,7 @@
 
 use super::{
     batch,
+    foreign,
     route::Routes,
     skb::ip_header_len,
     Flow,
@@ -15,17 +16,24 @@ use crate::{
     bindings,
     compat::layout,
     sync::{
+        target_of,
         Bh,
-        RcuCell, //
+        RcuCell,
+        ReadSection,
+        Table, //
     },
 };
-use core::net::IpAddr;
+use core::{
+    net::IpAddr,
+    ptr, //
+};
 use kernel::{
     cpu::nr_cpu_ids,
     prelude::*,
     sync::{
         aref::ARef,
-        rcu, //
+        rcu,
+        Arc, //
     },
 };
 
@@ -78,40 +86,84 @@ pub(super) struct Attachment {
     pub(super) routes: Routes,
 }
 
-/// The way to a netdev. It leads nowhere before [`Registry::attach`](super::Registry::attach),
-/// and once the netdev has left its namespace.
+/// The way to a netdev, and to those on top of it. It leads nowhere before
+/// [`Registry::attach`](super::Registry::attach), and once the netdev has left its namespace.
 ///
 /// # Invariants
 ///
-/// Only the registry fills the cell, and it empties it before the netdev leaves its namespace.
+/// Only the registry fills a cell, and it empties it while the attachment's namespace is live.
 /// The cell holds the only reference to the attachment.
-pub struct Port(pub(super) RcuCell<Attachment>);
-
-impl Default for Port {
-    fn default() -> Self {
-        Self(RcuCell::new(None))
-    }
+pub struct Port {
+    pub(super) own: RcuCell<Attachment>,
+    /// The foreign netdevs, by their index less [`foreign::FIRST`].
+    pub(super) foreign: Arc<Table<RcuCell<Attachment>>>,
 }
 
 impl Port {
-    /// Returns the netdev.
-    pub fn netdev(&self) -> Option<ARef<NetDevice>> {
-        let section = rcu::read_lock();
-        Some(self.0.get(&section)?.netdev.clone())
+    /// Creates a port. May sleep.
+    pub fn new() -> Result<Arc<Self>> {
+        let port = Self {
+            own: RcuCell::new(None),
+            foreign: Table::new(0..=foreign::UNKNOWN - foreign::FIRST - 1)?,
+        };
+        Ok(Arc::new(port, GFP_KERNEL)?)
     }
 
-    /// Returns the index of `netdev` for a [`Flow`], or 0 if it is in another namespace.
-    pub fn ifindex_of(&self, netdev: &NetDevice) -> u32 {
-        let section = rcu::read_lock();
-        match self.0.get(&section) {
-            Some(attachment) if attachment.routes.net() == netdev.net() => netdev.info().ifindex,
-            _ => 0,
+    #[inline]
+    fn attachment<'a>(
+        &'a self,
+        ifindex: u32,
+        section: &'a impl ReadSection,
+    ) -> Option<&'a Attachment> {
+        match ifindex.checked_sub(foreign::FIRST) {
+            None => self.own.get(section),
+            Some(number) => target_of(self.foreign.get(number, section)?).get(section),
         }
     }
 
-    /// Joins or leaves a multicast group on the netdev.
-    pub fn set_membership(&self, rtnl: &Rtnl, group: IpAddr, join: bool) -> Result {
-        let netdev = self.netdev().ok_or(ENODEV)?;
+    /// Returns the index of the first foreign netdev that is `wanted`.
+    fn find_foreign(&self, wanted: impl Fn(&Attachment) -> bool) -> Option<u32> {
+        let section = rcu::read_lock();
+        let mut all = self.foreign.entries(&section);
+        let (number, _) = all.find(|(_, cell)| cell.get(&section).is_some_and(&wanted))?;
+        Some(foreign::FIRST | number)
+    }
+
+    /// Returns the netdev.
+    pub fn netdev(&self) -> Option<ARef<NetDevice>> {
+        let section = rcu::read_lock();
+        Some(self.own.get(&section)?.netdev.clone())
+    }
+
+    /// Returns the index of `netdev` for a [`Flow`]. In the port's namespace that is the kernel's.
+    pub fn ifindex_of(&self, netdev: &NetDevice) -> u32 {
+        let section = rcu::read_lock();
+        match self.own.get(&section) {
+            Some(own) if own.routes.net() == netdev.net() => netdev.info().ifindex,
+            _ => (self.find_foreign(|other| ptr::eq(&*other.netdev, netdev)))
+                .unwrap_or(foreign::UNKNOWN),
+        }
+    }
+
+    /// Returns the index of the first foreign netdev in the current task's namespace.
+    pub fn foreign_of_caller(&self) -> Option<u32> {
+        // SAFETY: Only the current task changes its own namespaces, and has none once it exits.
+        let net = unsafe { (*current!().as_ptr()).nsproxy.as_ref()?.net_ns };
+        self.find_foreign(|other| other.routes.net() == net.cast())
+    }
+
+    /// Joins or leaves a multicast group, on a foreign netdev or else on the port's own.
+    pub fn set_membership(
+        &self,
+        rtnl: &Rtnl,
+        foreign: Option<u32>,
+        group: IpAddr,
+        join: bool,
+    ) -> Result {
+        let section = rcu::read_lock();
+        let attachment = self.attachment(foreign.unwrap_or(0), &section);
+        let netdev = attachment.ok_or(ENODEV)?.netdev.clone();
+        drop(section);
         netdev.set_membership(rtnl, group, join)
     }
 
@@ -122,12 +174,12 @@ impl Port {
         let has_none = |attachment: &Attachment| unsafe {
             bindings::roxe_qdisc_txq_has_no_queue((*attachment.netdev.as_raw())._tx)
         };
-        !self.0.get(&section).is_none_or(has_none)
+        !self.own.get(&section).is_none_or(has_none)
     }
 
     /// Returns whether packets of `flow` may go in batches.
     pub fn takes_batches(&self, bh: &Bh, flow: &Flow) -> bool {
-        let attachment = self.0.get(bh);
+        let attachment = self.attachment(flow.ifindex, bh);
         let dst = attachment.and_then(|attachment| attachment.routes.get(bh, flow));
         // SAFETY: This CPU's cache holds the route, and `bh` keeps other look-ups out.
         dst.is_some_and(|dst| unsafe { batch::route_takes(dst.as_ptr()) })
@@ -136,8 +188,9 @@ impl Port {
     /// Sends a complete IP packet that belongs to `flow`. The stack does not change its ID, and
     /// counts on from there for the datagrams of a batch.
     pub fn transmit(&self, bh: &Bh, flow: &Flow, frame: Frame) -> Result<(), Undelivered> {
-        let routes = &self.0.get(bh).ok_or(Undelivered::NoRoute)?.routes;
-        let (ipv6, no_socket) = (flow.is_ipv6(), core::ptr::null_mut());
+        let attachment = self.attachment(flow.ifindex, bh);
+        let routes = &attachment.ok_or(Undelivered::NoRoute)?.routes;
+        let (ipv6, no_socket) = (flow.is_ipv6(), ptr::null_mut());
         let dst = routes.get(bh, flow).ok_or(Undelivered::NoRoute)?;
         let (skb, batch) = frame.into_raw(ipv6).ok_or(Undelivered::Refused)?;
         // SAFETY: The skb is ours and holds a whole packet of the route's family. The route is

@@ -3,6 +3,7 @@
 //! The endpoints that are attached to netdevs, and the notifier that detaches them in time.
 
 use super::{
+    foreign::Foreign,
     port::Attachment,
     route::Routes,
     sockets::{
@@ -35,7 +36,7 @@ use kernel::{
     types::Opaque,
 };
 
-/// Something that sends and receives on a UDP port of one netdev.
+/// Something that sends and receives on a UDP port of one netdev, and of those on top of it.
 pub trait Endpoint: Send + Sync + 'static {
     /// The port.
     const UDP_PORT: u16;
@@ -51,6 +52,13 @@ pub trait Endpoint: Send + Sync + 'static {
     /// The RTNL is held, and perhaps the netdev's own lock, which queries of the netdev take too.
     fn netdev_changed(&self, info: NetDeviceInfo);
 
+    /// Learns that it cannot use a netdev on top of its own in another namespace. That is tried
+    /// again when the netdev is set up.
+    fn foreign_failed(&self, rtnl: &Rtnl, netdev: &NetDevice, error: Error);
+
+    /// Learns that its port is about to lose the foreign netdev with this index.
+    fn foreign_leaving(&self, rtnl: &Rtnl, ifindex: u32);
+
     /// Learns that its port is about to lead nowhere.
     fn detaching(&self, rtnl: &Rtnl);
 }
@@ -62,21 +70,47 @@ struct Member<T: Endpoint> {
     _receiver: Entry<Receiver<T>>,
     sockets: Arc<Sockets<T>>,
     netdev: ARef<NetDevice>,
+    foreign: KVec<Foreign<T>>,
+}
+
+impl<T: Endpoint> Member<T> {
+    /// Lets go of the foreign netdevs that have gone, have moved, or are on top of its own no more.
+    fn prune(&mut self, rtnl: &Rtnl) {
+        self.foreign.retain(|foreign| {
+            let is_it = |upper: &NetDevice| ptr::eq(upper, &*foreign.netdev);
+            let stays = !foreign.has_left() && self.netdev.find_upper(is_it).is_some();
+            if !stays {
+                self.endpoint.foreign_leaving(rtnl, foreign.ifindex());
+            }
+            stays
+        });
+    }
+
+    /// Returns a foreign netdev that it does not hold yet.
+    fn find_new(&self) -> Option<ARef<NetDevice>> {
+        self.netdev.find_upper(|upper| {
+            upper.net() != self.netdev.net()
+                && upper.info().registered
+                && !self.foreign.iter().any(|old| ptr::eq(&*old.netdev, upper))
+        })
+    }
 }
 
 impl<T: Endpoint> Drop for Member<T> {
     fn drop(&mut self) {
-        drop(self.port.0.replace(None));
+        drop(self.port.own.replace(None));
     }
 }
 
-/// The attached endpoints. It binds the UDP port in each namespace while that has one.
+/// The attached endpoints. It binds the UDP port in each namespace where one has a netdev.
 ///
 /// # Invariants
 ///
 /// - `notifier` is registered once the value is constructed.
 /// - `members` changes only under the RTNL. A member is dropped when its netdev is unregistered
 ///   or leaves its namespace at the latest, so the namespace outlives its sockets and routes.
+/// - So is a foreign netdev, or else once it has moved. The RTNL is held throughout a move, and a
+///   dying namespace takes it before any of its protocols exit.
 #[pin_data(PinnedDrop)]
 pub struct Registry<T: Endpoint> {
     #[pin]
@@ -99,6 +133,8 @@ impl<T: Endpoint> Registry<T> {
             notifier <- Opaque::try_ffi_init(|slot: *mut bindings::notifier_block| {
                 let notifier = bindings::notifier_block {
                     notifier_call: Some(Self::notify),
+                    // Before ib_core's, so that a port knows a netdev when its GIDs are added.
+                    priority: 1,
                     ..Default::default()
                 };
                 // SAFETY: `slot` is valid and pinned, and `members`, which is all that the
@@ -116,7 +152,7 @@ impl<T: Endpoint> Registry<T> {
     /// Fails with `EEXIST` if the netdev or the port has one already, and with `EADDRINUSE` if
     /// someone else holds the UDP port in the netdev's namespace.
     pub fn attach(&self, netdev: &NetDevice, endpoint: Arc<T>, port: Arc<Port>) -> Result {
-        Rtnl::with(|_| {
+        Rtnl::with(|rtnl| {
             let mut members = self.members.lock();
             let (info, net) = (netdev.info(), netdev.net());
             if !info.registered {
@@ -127,8 +163,8 @@ impl<T: Endpoint> Registry<T> {
             }
             members.reserve(1, GFP_KERNEL)?;
 
-            let sockets = match members.iter().find(|member| member.netdev.net() == net) {
-                Some(neighbour) => neighbour.sockets.clone(),
+            let sockets = match Self::sockets_in(&members, net) {
+                Some(sockets) => sockets,
                 // SAFETY: The netdev is registered, so by the invariant its namespace outlives
                 // the members, which hold the only references.
                 None => Arc::new(unsafe { Sockets::bind(net) }?, GFP_KERNEL)?,
@@ -136,20 +172,72 @@ impl<T: Endpoint> Registry<T> {
             let attachment = Attachment {
                 netdev: netdev.into(),
                 // SAFETY: As above: dropping the member drops the routes.
-                routes: unsafe { Routes::new(net, sockets.has_ipv6()) }?,
+                routes: unsafe { Routes::new(net, sockets.has_ipv6(), None) }?,
             };
             let attachment = Arc::new(attachment, GFP_KERNEL)?;
             let member = Member {
-                _receiver: sockets.serve(netdev, endpoint.clone())?,
+                _receiver: sockets.serve(netdev, info.ifindex, endpoint.clone())?,
                 endpoint,
                 port,
                 sockets,
                 netdev: netdev.into(),
+                foreign: KVec::new(),
             };
-            drop(member.port.0.replace(Some(attachment)));
+            drop(member.port.own.replace(Some(attachment)));
             member.endpoint.netdev_changed(info);
-            Ok(members.push(member, GFP_KERNEL)?)
+            members.push(member, GFP_KERNEL)?;
+            Self::follow_foreign(&mut members, rtnl, None);
+            Ok(())
         })
+    }
+
+    fn sockets_in(members: &[Member<T>], net: *mut bindings::net) -> Option<Arc<Sockets<T>>> {
+        let foreign = members.iter().flat_map(|member| member.foreign.iter());
+        let own = members.iter().map(|member| &member.sockets);
+        let mut all = Iterator::chain(own, foreign.filter_map(Foreign::sockets));
+        all.find(|sockets| sockets.net() == net).cloned()
+    }
+
+    /// Brings each member's foreign netdevs up to date, and tries `again` if it has no sockets.
+    fn follow_foreign(members: &mut [Member<T>], rtnl: &Rtnl, again: Option<&NetDevice>) {
+        members.iter_mut().for_each(|member| member.prune(rtnl));
+        for place in 0..members.len() {
+            if let Some(netdev) = again {
+                Self::listen(members, place, rtnl, netdev);
+            }
+            while let Some(member) = members.get_mut(place) {
+                let Some(netdev) = member.find_new() else {
+                    break;
+                };
+                let ipv6 = member.sockets.has_ipv6();
+                // SAFETY: We have `rtnl`. The netdev is registered, so by the invariant its
+                // namespace outlives the value. All namespaces have IPv6, or none.
+                let foreign = unsafe { Foreign::new(&member.port, netdev.clone(), ipv6) };
+                if let Err(error) =
+                    foreign.and_then(|new| Ok(member.foreign.push(new, GFP_KERNEL)?))
+                {
+                    member.endpoint.foreign_failed(rtnl, &netdev, error);
+                    break;
+                }
+                Self::listen(members, place, rtnl, &netdev);
+            }
+        }
+    }
+
+    /// Has the member at `place` receive from a netdev, if that is one of its foreign ones.
+    fn listen(members: &mut [Member<T>], place: usize, rtnl: &Rtnl, netdev: &NetDevice) {
+        let shared = Self::sockets_in(members, netdev.net());
+        let Some(Member {
+            endpoint, foreign, ..
+        }) = members.get_mut(place)
+        else {
+            return;
+        };
+        let deaf = (foreign.iter_mut())
+            .find(|foreign| ptr::eq(&*foreign.netdev, netdev) && foreign.sockets().is_none());
+        if let Some(Err(error)) = deaf.map(|foreign| foreign.listen(endpoint, shared)) {
+            endpoint.foreign_failed(rtnl, netdev, error);
+        }
     }
 
     /// Detaches an endpoint, if it is attached. No call to it is running afterwards.
@@ -163,6 +251,9 @@ impl<T: Endpoint> Registry<T> {
             let Ok(member) = members.remove(index) else {
                 break;
             };
+            for foreign in &member.foreign {
+                member.endpoint.foreign_leaving(rtnl, foreign.ifindex());
+            }
             member.endpoint.detaching(rtnl);
             drop(member);
             // SAFETY: Waiting for a grace period needs only a context that may sleep.
@@ -185,7 +276,8 @@ impl<T: Endpoint> Registry<T> {
             (&(*this).members, netdev, Rtnl::assume_held())
         };
         let is_on_netdev = |member: &Member<T>| ptr::eq(&*member.netdev, netdev);
-        match event as bindings::netdev_cmd {
+        let event = event as bindings::netdev_cmd;
+        match event {
             bindings::NETDEV_UNREGISTER => Self::remove(members, &rtnl, is_on_netdev),
             bindings::NETDEV_UP
             | bindings::NETDEV_DOWN
@@ -196,6 +288,16 @@ impl<T: Endpoint> Registry<T> {
                 }
             }
             _ => {}
+        }
+        if matches!(
+            event,
+            bindings::NETDEV_REGISTER
+                | bindings::NETDEV_UNREGISTER
+                | bindings::NETDEV_CHANGEUPPER
+                | bindings::NETDEV_UP
+        ) {
+            let again = (event == bindings::NETDEV_UP).then_some(netdev);
+            Self::follow_foreign(&mut members.lock(), &rtnl, again);
         }
         kernel::bindings::NOTIFY_DONE as c_int
     }

@@ -36,7 +36,7 @@ pub struct Flow {
     pub source: Ipv6Addr,
     /// The destination address. Its family is the flow's.
     pub destination: Ipv6Addr,
-    /// The netdev that has the source address.
+    /// The netdev that has the source address, by [`Port::ifindex_of`](super::Port::ifindex_of).
     pub ifindex: u32,
     /// The traffic class or TOS.
     pub traffic_class: u8,
@@ -72,7 +72,7 @@ impl Route {
     /// # Safety
     ///
     /// `net` is a live namespace that outlives the route, and has IPv6 if the flow needs it.
-    unsafe fn find(net: *mut bindings::net, flow: Flow) -> Option<Self> {
+    unsafe fn find(net: *mut bindings::net, flow: Flow, ifindex: u32) -> Option<Self> {
         // Bound to a netdev, a look-up chooses none among equal routes. And IPv4 would send to
         // another netdev's address over the wire, where the host then refuses its own source.
         let scoped = flow.destination.is_unicast_link_local()
@@ -88,12 +88,12 @@ impl Route {
             let serves = |(route, local): &(Self, bool)| {
                 *local
                     || (!has_rules
-                        && (*layout::dst_dev(route.dst.as_ptr())).ifindex as u32 == flow.ifindex)
+                        && (*layout::dst_dev(route.dst.as_ptr())).ifindex as u32 == ifindex)
             };
             let free = (!scoped).then(|| Self::look_up(net, flow, 0)).flatten();
             let found = free
                 .filter(serves)
-                .or_else(|| Self::look_up(net, flow, flow.ifindex));
+                .or_else(|| Self::look_up(net, flow, ifindex));
             found.map(|(route, _)| route)
         }
     }
@@ -192,6 +192,8 @@ const SLOT_BITS: u32 = 6;
 pub(super) struct Routes {
     net: *mut bindings::net,
     ipv6: bool,
+    /// For a foreign netdev its index in `net`, which is not the one that flows have.
+    foreign: Option<u32>,
     per_cpu: KVVec<UnsafeCell<Option<Route>>>,
 }
 
@@ -205,13 +207,22 @@ impl Routes {
     /// # Safety
     ///
     /// `net` is live until the value is dropped, and has IPv6 if `ipv6` is set.
-    pub(super) unsafe fn new(net: *mut bindings::net, ipv6: bool) -> Result<Self> {
+    pub(super) unsafe fn new(
+        net: *mut bindings::net,
+        ipv6: bool,
+        foreign: Option<u32>,
+    ) -> Result<Self> {
         let count = (nr_cpu_ids() as usize) << SLOT_BITS;
         let mut per_cpu = KVVec::with_capacity(count, GFP_KERNEL)?;
         for _ in 0..count {
             per_cpu.push(UnsafeCell::default(), GFP_KERNEL)?;
         }
-        Ok(Self { net, ipv6, per_cpu })
+        Ok(Self {
+            net,
+            ipv6,
+            foreign,
+            per_cpu,
+        })
     }
 
     pub(super) fn net(&self) -> *mut bindings::net {
@@ -224,7 +235,7 @@ impl Routes {
     pub(super) fn get(&self, _bh: &Bh, flow: &Flow) -> Option<NonNull<bindings::dst_entry>> {
         const GOLDEN_RATIO: u32 = 0x61c8_8647;
 
-        if flow.ifindex == 0 || (flow.is_ipv6() && !self.ipv6) || irqs_disabled() {
+        if (flow.is_ipv6() && !self.ipv6) || irqs_disabled() {
             return None;
         }
         let key = (flow.destination.to_bits() ^ flow.source.to_bits() << 8) as u32;
@@ -236,7 +247,7 @@ impl Routes {
         let slot = unsafe { &mut *self.per_cpu.get(place as usize)?.get() };
         if !slot.as_ref().is_some_and(|route| route.serves(flow)) {
             // SAFETY: By the invariant, and the check for IPv6 above.
-            *slot = unsafe { Route::find(self.net, *flow) };
+            *slot = unsafe { Route::find(self.net, *flow, self.foreign.unwrap_or(flow.ifindex)) };
         }
         slot.as_ref().map(|route| route.dst)
     }

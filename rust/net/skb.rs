@@ -173,11 +173,22 @@ impl Skb {
         }
     }
 
+    /// Returns the netdev that the packet came in on, only to compare.
+    pub(super) fn device(&self) -> *mut bindings::net_device {
+        // SAFETY: We own the skb, which came from the receive path.
+        unsafe { layout::skb_dev(self.skb.0.as_ptr()) }
+    }
+
     pub(super) fn real_device(&self) -> *mut bindings::net_device {
         self.real_device
     }
 
-    /// Returns the index of the netdev that the packet came in on, or `None` for loopback.
+    pub(super) fn set_ifindex(&mut self, ifindex: Option<u32>) {
+        self.ifindex = ifindex;
+    }
+
+    /// Returns the port's index of the netdev that the packet came in on, or `None` for loopback
+    /// in the port's own namespace. In another, that counts as the netdev that has the address.
     pub fn ifindex(&self) -> Option<u32> {
         self.ifindex
     }

@@ -3,6 +3,7 @@
 //! The UDP sockets of one namespace, and finding the endpoint that a packet is for.
 
 use super::{
+    is_foreign,
     Endpoint,
     NetDevice,
     Skb, //
@@ -15,12 +16,9 @@ use crate::{
         Table, //
     },
 };
-use core::{
-    iter,
-    ptr::{
-        self,
-        NonNull, //
-    },
+use core::ptr::{
+    self,
+    NonNull, //
 };
 use kernel::{
     error::to_result,
@@ -32,7 +30,15 @@ use kernel::{
 pub(super) struct Receiver<T> {
     /// The address of its netdev, only to compare.
     netdev: usize,
+    /// The index of that netdev for the endpoint's port.
+    ifindex: u32,
     endpoint: Arc<T>,
+}
+
+/// The endpoints whose own netdev is in the namespace, and those that have a foreign one there.
+struct Receivers<T> {
+    own: Arc<Table<Receiver<T>>>,
+    foreign: Arc<Table<Receiver<T>>>,
 }
 
 /// # Invariants
@@ -117,7 +123,9 @@ impl Drop for Socket {
 pub(super) struct Sockets<T: Endpoint> {
     ipv4: Option<Socket>,
     ipv6: Option<Socket>,
-    receivers: Arc<Table<Receiver<T>>>,
+    receivers: Arc<Receivers<T>>,
+    /// The address of the namespace, only to compare.
+    net: usize,
 }
 
 impl<T: Endpoint> Sockets<T> {
@@ -127,10 +135,15 @@ impl<T: Endpoint> Sockets<T> {
     ///
     /// `net` is live until the value is dropped.
     pub(super) unsafe fn bind(net: *mut bindings::net) -> Result<Self> {
+        let receivers = Receivers {
+            own: Table::new(0..=u32::MAX - 1)?,
+            foreign: Table::new(0..=u32::MAX - 1)?,
+        };
         let mut this = Self {
             ipv4: None,
             ipv6: None,
-            receivers: Table::new(0..=u32::MAX - 1)?,
+            receivers: Arc::new(receivers, GFP_KERNEL)?,
+            net: net as usize,
         };
         let mut config = bindings::udp_tunnel_sock_cfg {
             sk_user_data: Arc::as_ptr(&this.receivers).cast_mut().cast(),
@@ -149,15 +162,35 @@ impl<T: Endpoint> Sockets<T> {
         Ok(this)
     }
 
+    pub(super) fn net(&self) -> *mut bindings::net {
+        self.net as *mut bindings::net
+    }
+
     pub(super) fn has_ipv6(&self) -> bool {
         self.ipv6.is_some()
     }
 
-    /// Hands packets to `endpoint` until a grace period after the entry is dropped.
-    pub(super) fn serve(&self, netdev: &NetDevice, endpoint: Arc<T>) -> Result<Entry<Receiver<T>>> {
+    /// Hands `endpoint` the packets of a netdev, which its port knows by `ifindex`, until a grace
+    /// period after the entry is dropped.
+    pub(super) fn serve(
+        &self,
+        netdev: &NetDevice,
+        ifindex: u32,
+        endpoint: Arc<T>,
+    ) -> Result<Entry<Receiver<T>>> {
+        let table = match is_foreign(ifindex) {
+            true => &self.receivers.foreign,
+            false => &self.receivers.own,
+        };
         let netdev = netdev.as_raw() as usize;
-        let receiver = Arc::new(Receiver { netdev, endpoint }, GFP_KERNEL)?;
-        self.receivers.insert(receiver)
+        table.insert(Arc::new(
+            Receiver {
+                netdev,
+                ifindex,
+                endpoint,
+            },
+            GFP_KERNEL,
+        )?)
     }
 
     /// # Safety
@@ -166,37 +199,51 @@ impl<T: Endpoint> Sockets<T> {
     unsafe extern "C" fn receive(sock: *mut bindings::sock, skb: *mut bindings::sk_buff) -> c_int {
         // SAFETY: By the safety requirements. The user data is null or valid by the invariant.
         let (skb, receivers) = unsafe {
-            let receivers = bindings::roxe_sk_user_data(sock).cast::<Table<Receiver<T>>>();
+            let receivers = bindings::roxe_sk_user_data(sock).cast::<Receivers<T>>();
             (
                 NonNull::new(skb).map(|skb| Skb::from_tunnel(skb)),
                 receivers.as_ref(),
             )
         };
-        if let (Some(skb), Some(receivers)) = (skb, receivers) {
-            Self::dispatch(receivers, &skb, &Bh::disable());
+        if let (Some(mut skb), Some(receivers)) = (skb, receivers) {
+            receivers.dispatch(&mut skb, &Bh::disable());
         }
         0
     }
+}
 
-    fn dispatch(receivers: &Table<Receiver<T>>, skb: &Skb, bh: &Bh) {
-        let all = || {
-            let mut from = 0;
-            iter::from_fn(move || {
-                let (number, receiver) = receivers.find(from, false, bh)?;
-                from = number.checked_add(1)?;
-                Some(receiver)
-            })
-        };
+impl<T: Endpoint> Receivers<T> {
+    fn dispatch(&self, skb: &mut Skb, bh: &Bh) {
+        let all = || self.own.entries(bh).map(|(_, receiver)| receiver);
         // A packet for a local address comes in on the loopback device, and one for a bond on the
         // bond. Only its address tells whose it is.
         let on_netdev = all().find(|receiver| receiver.netdev == skb.real_device() as usize);
         let receiver = on_netdev
             .filter(|_| skb.ifindex().is_some())
             .or_else(|| all().find(|receiver| receiver.endpoint.has_address_of(skb)))
+            .or_else(|| self.find_foreign(skb, bh))
             .or(on_netdev);
         if let Some(receiver) = receiver {
             receiver.endpoint.receive(skb, bh);
         }
+    }
+
+    /// Finds the endpoint that a packet reaches through a foreign netdev, and notes that in it.
+    #[inline(never)]
+    fn find_foreign<'a>(&'a self, skb: &mut Skb, bh: &'a Bh) -> Option<&'a Receiver<T>> {
+        let arrival = skb.ifindex();
+        for (_, receiver) in self.foreign.entries(bh) {
+            skb.set_ifindex(Some(receiver.ifindex));
+            let is_for_it = match arrival {
+                Some(_) => receiver.netdev == skb.device() as usize,
+                None => receiver.endpoint.has_address_of(skb),
+            };
+            if is_for_it {
+                return Some(receiver);
+            }
+        }
+        skb.set_ifindex(arrival);
+        None
     }
 }
 

@@ -144,6 +144,20 @@ impl<T: Send + Sync + 'static> Table<T> {
         Some((index as u32, value))
     }
 
+    /// Returns all objects with their numbers, for as long as the read-side section lasts.
+    #[inline]
+    pub(crate) fn entries<'a>(
+        &'a self,
+        section: &'a impl ReadSection,
+    ) -> impl Iterator<Item = (u32, &'a T)> {
+        let mut from = 0;
+        core::iter::from_fn(move || {
+            let (number, value) = self.find(from, false, section)?;
+            from = number.checked_add(1)?;
+            Some((number, super::target_of(value)))
+        })
+    }
+
     /// Returns all objects, or all marked ones, each with a reference of its own.
     ///
     /// The caller may sleep between them. Each number comes at most once.

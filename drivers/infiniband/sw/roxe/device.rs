@@ -190,9 +190,25 @@ impl Endpoint for Device {
         self.engine.port.set_carrier(info.active);
     }
 
+    fn foreign_failed(&self, rtnl: &Rtnl, netdev: &NetDevice, error: Error) {
+        let (link, name) = (&self.engine.port.link, netdev.name(rtnl));
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+        match error == EADDRINUSE {
+            true => link.log_ratelimited(fmt!(
+                "UDP port {} is taken in the namespace of {name}; free it, and set that down and up",
+                wire::UDP_PORT
+            )),
+            false => link.log_ratelimited(fmt!("cannot serve {name} in its namespace: {error:?}")),
+        }
+    }
+
+    fn foreign_leaving(&self, rtnl: &Rtnl, ifindex: u32) {
+        self.engine.port.groups.leave_all(rtnl, Some(ifindex));
+    }
+
     fn detaching(&self, rtnl: &Rtnl) {
         let port = &self.engine.port;
-        port.groups.leave_all(rtnl);
+        port.groups.leave_all(rtnl, None);
         port.set_carrier(false);
         port.link.remove();
     }

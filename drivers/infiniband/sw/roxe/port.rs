@@ -12,6 +12,7 @@ mod transmit;
 pub(crate) use self::{
     gids::{
         between,
+        may_arrive_on,
         Gids, //
     },
     outlet::Outlet,
@@ -90,7 +91,7 @@ fn flow(path: &Path) -> Flow {
 
 impl Port {
     pub(crate) fn new(link: Arc<Link>, limits: Arc<Limits>) -> Result<Arc<Self>> {
-        let net = Arc::new(net::Port::default(), GFP_KERNEL)?;
+        let net = net::Port::new()?;
         let port = try_pin_init!(Self {
             link,
             counters <- Counters::new(CounterSet::new()?),
@@ -179,7 +180,7 @@ impl Port {
 
     /// Gives a frame to the IP stack.
     pub(crate) fn emit(&self, path: &Path, frame: Frame, bh: &Bh) -> Result<(), Undelivered> {
-        if !self.is_active() && (!path.local || self.is_disabled()) {
+        if !self.is_active() && (path.local.is_none() || self.is_disabled()) {
             return Err(Undelivered::NoRoute);
         }
         self.net.transmit(bh, &flow(path), frame)

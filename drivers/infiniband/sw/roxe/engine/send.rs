@@ -426,7 +426,7 @@ impl SendSide {
             }
         }
         if choice == Choice::Direct {
-            responder.inspect(|peer| peer.set_link(Some(path.ifindex)));
+            responder.inspect(|peer| peer.set_link(path.local.map(u32::from)));
             return self.hand_over(turn, outgoing, packet, responder);
         }
         let departure = Departure {

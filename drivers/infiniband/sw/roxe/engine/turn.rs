@@ -22,6 +22,7 @@ use crate::{
         Mkey, //
     },
     port::{
+        may_arrive_on,
         Departure,
         Port,
         Sender,
@@ -43,7 +44,8 @@ use core::cell::Cell;
 use roxe_kernel::{
     net::{
         Frame,
-        Undelivered, //
+        Undelivered,
+        LOOPBACK, //
     },
     sync::{
         target_of,
@@ -187,7 +189,7 @@ impl<'a> Turn<'a> {
     }
 
     pub(super) fn set_link(&self, ifindex: Option<u32>) {
-        self.link.set(ifindex.unwrap_or(0));
+        self.link.set(ifindex.unwrap_or(LOOPBACK));
     }
 
     pub(super) fn bytes_left(&self) -> u32 {
@@ -264,11 +266,15 @@ impl<'a> Turn<'a> {
     /// Returns whether the QP takes a run, and counts the drop if not. `path` leads to its peer.
     #[inline]
     pub(super) fn admits(&self, packet: &Packet, path: Option<&Path>) -> bool {
+        let leads_back = |path: &Path| {
+            path.is_reverse_of(&packet.envelope)
+                && (may_arrive_on(path, self.link.get()) || self.link().is_none())
+        };
         let reason = if packet.service != self.qp.service {
             Counter::DropTransport
         } else if !self.qp.state().takes_packets() {
             Counter::DropQpState
-        } else if path.is_some_and(|path| !path.is_reverse_of(&packet.envelope)) {
+        } else if !path.is_none_or(leads_back) {
             Counter::DropAddress
         } else {
             return true;

@@ -3,9 +3,13 @@
 //! The device's copy of its GID table, and paths made from it.
 
 use crate::prelude::*;
-use roxe_kernel::rdma::{
-    Address,
-    GidEntry, //
+use core::num::NonZeroU32;
+use roxe_kernel::{
+    net::is_foreign,
+    rdma::{
+        Address,
+        GidEntry, //
+    },
 };
 use roxe_proto::wire::Envelope;
 
@@ -14,7 +18,7 @@ use roxe_proto::wire::Envelope;
 pub(crate) struct Own {
     index: u16,
     gid: Gid,
-    /// The netdev that has it, or 0 if that is in another namespace.
+    /// The netdev that has it.
     ifindex: u32,
     pub(crate) vlan: Option<u16>,
 }
@@ -24,6 +28,13 @@ pub(crate) fn between(mut path: Path, from: Qpn, to: Qpn) -> Path {
     let label = path.envelope.flow_label;
     path.envelope.source_port = rdma::udp_source_port(label, from.get(), to.get());
     Path { qp: to, ..path }
+}
+
+/// Returns whether what comes back along a path may do so on a netdev. Other namespaces can have
+/// the same addresses, so a foreign netdev stands in for no other.
+#[inline]
+pub(crate) fn may_arrive_on(path: &Path, ifindex: u32) -> bool {
+    !is_foreign(path.ifindex | ifindex) || path.ifindex == ifindex
 }
 
 /// The GIDs. All methods work in any context.
@@ -62,12 +73,12 @@ impl Gids {
         table.retain(|own| own.index != index);
     }
 
-    /// Looks for an address, on one netdev or on any.
+    /// Looks for an address, on one netdev or on any in the port's namespace.
     pub(crate) fn find(&self, gid: Gid, ifindex: Option<u32>) -> Option<Own> {
         let table = self.table.lock();
         let mut matches = table.iter().filter(|own| own.gid == gid);
         matches
-            .find(|own| ifindex.is_none_or(|ifindex| own.ifindex == ifindex))
+            .find(|own| ifindex.map_or(!is_foreign(own.ifindex), |ifindex| own.ifindex == ifindex))
             .copied()
     }
 
@@ -82,16 +93,23 @@ impl Gids {
         if path.generation != peek(&self.generation) {
             self.locate(path);
         }
-        path.local
+        path.local.is_some()
     }
 
-    /// The generation is read first, so a change that the search misses leaves the path stale.
     #[cold]
     fn locate(&self, path: &mut Path) {
-        let destination = path.envelope.destination;
-        let link = destination.is_unicast_link_local().then_some(path.ifindex);
+        let (table, from) = (self.table.lock(), path.ifindex);
+        let with = |gid: Gid| table.iter().filter(move |own| own.gid == gid);
+        let source = with(path.envelope.source).find(|own| own.ifindex == from);
+        let in_reach = |own: &&Own| match is_foreign(from | own.ifindex) {
+            // Nothing routes between namespaces within the device, and a pod may have died.
+            true => source.is_some_and(|source| source.vlan == own.vlan),
+            false => own.ifindex == from || !own.gid.is_unicast_link_local(),
+        };
+        let candidates = with(path.envelope.destination).filter(in_reach);
+        let nearest = candidates.min_by_key(|own| (own.ifindex != from, is_foreign(own.ifindex)));
+        path.local = nearest.and_then(|own| NonZeroU32::new(own.ifindex));
         path.generation = peek(&self.generation);
-        path.local = self.find(destination, link).is_some();
     }
 
     /// Returns the way back for a packet that has come in on a netdev, unless that was to a group.
@@ -127,7 +145,7 @@ impl Gids {
             qp: Qpn::default(),
             ifindex: source.ifindex,
             service_level: address.service_level & 7,
-            local: false,
+            local: None,
             generation: 0,
         };
         self.locate(&mut path);

@@ -271,7 +271,7 @@ pub(super) fn receive(
         let (address, datagram) = (packet.envelope.destination, packet.service == Service::Ud);
         let result = match packet.envelope.is_multicast() {
             true if packet.destination != Qpn::MULTICAST || !datagram => Err(Counter::DropAddress),
-            true => match port.groups.members(address, bh) {
+            true => match port.groups.members(address, skb.ifindex(), bh) {
                 Some(members) => {
                     stats.traffic(Direction::In, packet);
                     for member in members.iter() {

@@ -14,6 +14,7 @@ use crate::{
     },
     wire::Envelope, //
 };
+use core::num::NonZeroU32;
 
 /// The way to a QP.
 #[derive(Clone, Copy, Debug)]
@@ -26,8 +27,8 @@ pub struct Path {
     pub ifindex: u32,
     /// The service level.
     pub service_level: u8,
-    /// Whether the destination was the device itself at `generation`.
-    pub local: bool,
+    /// The netdev that had the destination at `generation`, if that was the device itself.
+    pub local: Option<NonZeroU32>,
     /// How often the device's addresses had changed by then.
     pub generation: u32,
 }

@@ -1,0 +1,228 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Pods: namespaces that share a device through netdevs on top of its own."""
+
+import contextlib
+import itertools
+import socket
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from faults.rules import Rules
+from support.command import run
+from support.device import Deltas, Netdev, gid_of
+from support.lab import Route, inside
+from support.names import GRH, Status, Type
+from support.requests import Destination, send, write
+from support.verbs import Host, Qp, join
+from support.wait import DEBUG_KERNEL, wait_until
+from wire.traffic import exchange, hosts, ip_batch, rping
+
+pytestmark = pytest.mark.slow
+
+needs_macvlan = pytest.mark.skipif(DEBUG_KERNEL, reason="this kernel has no macvlan or ipvlan")
+
+MACVLAN = "macvlan mode bridge"
+MULTICAST_QP = 0xFFFFFF
+IMPATIENT = {"timeout": 10, "retry_cnt": 0}
+
+names = (f"pod{number}" for number in itertools.count())
+
+
+def child(lab, parent, kind, netns, subnet, host):
+    """Make a netdev beside its parent and move it, as Kubernetes' plug-ins do."""
+    name = next(names)
+    lines = f"link add {name} link {parent.name} type {kind}", f"link set {name} netns {netns}"
+    ip_batch(parent.netns, *lines)
+    return lab.adopt(name, netns, subnet, host)
+
+
+def pod(lab, device, kind, host, subnet=0):
+    """Return a device as a new pod sees it. The pod is on the parent's subnet unless told."""
+    subnet = subnet or int(device.netdev.ipv6.split(":")[1], 16)
+    return replace(device, netdev=child(lab, device.netdev, kind, lab.netns(), subnet, host))
+
+
+def table(netns, name):
+    with inside(netns):
+        return Path("/proc/thread-self/net", name).read_text()
+
+
+def bound(netns):
+    return [":12B7 " in table(netns, name) for name in ("udp", "udp6")] == [True, True]
+
+
+def datagrams(netns):
+    """Return how many UDP datagrams the namespace has taken in."""
+    four = [line.split()[1] for line in table(netns, "snmp").splitlines() if line[:4] == "Udp:"]
+    return int(four[1]) + int(table(netns, "snmp6").partition("Udp6InDatagrams")[2].split()[0])
+
+
+def host_in(device):
+    """Open a device with the GID of a pod whose address another may have too."""
+    host = Host(device)
+
+    def probe():
+        for index in range(32):
+            with contextlib.suppress(OSError):
+                gid, netdev = (device.port / f"{d}/{index}" for d in ("gids", "gid_attrs/ndevs"))
+                if (gid.read_text() + netdev.read_text()).split() == wanted:
+                    return [index]
+        return []
+
+    wanted = [device.gid(), device.netdev.name]
+    (host.gid_index,) = wait_until(probe, "the pod's GID")
+    return host
+
+
+@needs_macvlan
+@pytest.mark.parametrize(
+    "kind",
+    [
+        MACVLAN,
+        "ipvlan mode l2",
+        pytest.param("ipvlan mode l3", marks=pytest.mark.long),
+        pytest.param("ipvlan mode l3s", marks=pytest.mark.long),
+    ],
+)
+def test_pods_reach_a_remote_host_and_each_other(lab, kind):
+    wire = lab.wire()
+    remote, node = wire.client, wire.server
+    first, second = pod(lab, node, kind, 11), pod(lab, node, kind, 12)
+    if "l3" in kind:
+        via = [(p.address(ip), node.address(ip)) for p in (first, second) for ip in (4, 6)]
+        ip_batch(remote.netns, *(f"route add {to} via {node}" for to, node in via))
+    between = Route(first, second)
+
+    def as_packets(route, ip):
+        before = datagrams(route.server.netns)
+        exchange(route, ip)
+        return datagrams(route.server.netns) > before
+
+    for ip in (4, 6):
+        assert as_packets(Route(remote, first), ip)
+        assert not as_packets(between, ip)
+        with node.setting("loopback_packets", 1):
+            assert as_packets(between, ip)
+            assert as_packets(Route(first, first), ip)
+    rping(Route(remote, first), 4 if kind == MACVLAN else 6)
+    Rules(node).add("skip=1000000 drop")
+    assert as_packets(between, 4)
+    rping(between, 6 if kind == MACVLAN else 4)
+
+
+@needs_macvlan
+def test_each_pod_in_a_group_gets_one_copy(lab):
+    wire = lab.wire()
+    ends = [wire.client, *(pod(lab, wire.server, MACVLAN, host) for host in (11, 12))]
+    for ip, group in [(4, "239.129.2.3"), (6, "ff0e::1234")]:
+        with contextlib.ExitStack() as stack:
+            qps = []
+            for end in (*ends, wire.server):
+                qps.append(Qp(stack.enter_context(Host(end, ip)), Type.UD).connect())
+                qps[-1].recv(qps[-1].host.memory(GRH), times=4)
+                with inside(end.netns):
+                    assert qps[-1].attach(group) == 0
+            # macvlan hands a parent nothing from its children.
+            for sender, hearers in [(qps[0], qps), (qps[1], qps[:3])]:
+                sender.do(send(to=Destination(sender.host.ah(group), MULTICAST_QP)))
+                assert {qp.rcq.next().src_qp for qp in hearers} == {sender.number}
+            assert [qp.rcq.poll() for qp in qps] == [[]] * 4
+    assert "030281EF" not in table(ends[1].netns, "igmp")
+
+
+@needs_macvlan
+def test_tenants_with_the_same_addresses_do_not_meet(lab):
+    wire, tenants = lab.wire(), []
+    for vlan in (10, 20):
+        ours = Netdev(f"vlan{vlan}", wire.server.netns)
+        words = f"link add {ours.name} link {wire.server.netdev.name} up type vlan id {vlan}"
+        ip_batch(ours.netns, words)
+        pods = [pod(lab, replace(wire.server, netdev=ours), MACVLAN, n, 0xF010) for n in (1, 2)]
+        tenants.append([*pods, pod(lab, wire.client, f"vlan id {vlan}", 3, 0xF010)])
+
+    with contextlib.ExitStack() as stack:
+        (a1, a2, a3), (b1, b2, b3) = ([stack.enter_context(host_in(p)) for p in t] for t in tenants)
+        # By the direct route, and from the wire.
+        for own, stranger in [(b2, a2), (b3, a3)]:
+            qp, other = join(Qp(own), Qp(b1))
+            target, deltas = b1.memory(5), Deltas(wire.server)
+            intruder = Qp(stranger).connect(other, **IMPATIENT)
+            assert intruder.attempt(write(stranger.memory(b"wrong"), target)) != Status.SUCCESS
+            deltas.expect(rx_drop_address=1)
+            assert target.data == bytes(5)
+            qp.do(write(own.memory(b"right"), target))
+            assert target.data == b"right"
+    rping(Route(tenants[1][1], tenants[1][0]))
+
+    # An address that only the other tenant has on this device lies beyond the wire.
+    for end, address in [(tenants[0][1], "10.240.16.9/24"), (tenants[1][2], "10.240.16.9/24")]:
+        ip_batch(end.netns, f"address add {address} dev {end.netdev.name}")
+    far = replace(tenants[1][2], netdev=replace(tenants[1][2].netdev, ipv4="10.240.16.9"))
+    wait_until(lambda: gid_of("10.240.16.9") in gids(wire.server), "the other tenant's GID")
+    with host_in(tenants[1][0]) as near, host_in(far) as far:
+        qp, other = join(Qp(near), Qp(far))
+        other.recv()
+        qp.do(send())
+
+
+def gids(device):
+    found = []
+    for index in range(32):
+        with contextlib.suppress(OSError):
+            found.append((device.port / f"gids/{index}").read_text().strip())
+    return found
+
+
+def test_pods_come_go_and_die_and_leave_nothing(lab):
+    wire = lab.wire()
+    remote, node = pod(lab, wire.client, "vlan id 7", 1, 0xF011), wire.server
+    first, elsewhere = pod(lab, node, "vlan id 7", 2, 0xF011), lab.netns()
+    # A namespace takes its netdevs along when it is freed, and this one's peer with them.
+    ip_batch(elsewhere, f"link add inner type veth peer name witness netns {node.netns}")
+
+    with hosts(Route(first, remote)) as (client, server):
+        qp, other = join(Qp(client), Qp(server), timeout=16)
+        other.recv(times=2)
+        qp.do(send())
+        first.netdev.set("netns", elsewhere)
+        assert (bound(first.netns), bound(elsewhere)) == (False, True)
+        moved = replace(node, netdev=lab.adopt(first.netdev.name, elsewhere, 0xF011, 2))
+        assert qp.attempt(send()) == Status.RETRY_EXC_ERR, "a QP followed its netdev"
+
+    with hosts(Route(moved, remote), 6) as (client, server):
+        qp, _ = join(Qp(client), Qp(server), timeout=16)
+        source, target = client.memory(1 << 20), server.memory(1 << 20)
+        qp.do(write(source, target))
+        qp.post(*[write(source, target)] * 20)
+        run("ip", "netns", "del", elsewhere)
+        wait_until(lambda: "witness" not in table(node.netns, "dev"), "the namespace to go")
+        qp.post(write(source, target))
+        assert Status.RETRY_EXC_ERR in qp.scq.statuses(21)
+
+    # A link serves the pods that were there before it, and lets go of them with its end.
+    last = pod(lab, node, "vlan id 7", 3, 0xF011)
+    run("rdma", "link", "del", node.name)
+    assert not bound(last.netns)
+    exchange(Route(remote, replace(lab.link(node.netdev), netdev=last.netdev)))
+
+
+def test_port_that_is_taken_in_a_pod(lab, kernel_log):
+    wire, netns = lab.wire(), lab.netns()
+    remote = pod(lab, wire.client, "vlan id 7", 1, 0xF012)
+    with inside(netns), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as squatter:
+        squatter.bind(("", 4791))
+        netdev = child(lab, wire.server.netdev, "vlan id 7", netns, 0xF012, 2)
+        kernel_log.wait_for(f"UDP port 4791 is taken in the namespace of {netdev.name}")
+    ip_batch(netns, f"link set {netdev.name} down", f"link set {netdev.name} up")
+    exchange(Route(remote, replace(wire.server, netdev=netdev)))
+
+
+@needs_macvlan
+def test_a_pods_own_link_comes_before_the_parents(lab):
+    wire = lab.wire()
+    shared = pod(lab, wire.server, MACVLAN, 11)
+    own = lab.link(shared.netdev)
+    exchange(Route(wire.client, own))
+    run("rdma", "link", "del", own.name)
+    exchange(Route(wire.client, shared))
