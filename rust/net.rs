@@ -2,6 +2,7 @@
 
 //! A UDP port on a netdev: sockets, routes, packets, and following the netdev's life.
 
+mod address;
 mod batch;
 mod device;
 mod foreign;
@@ -14,7 +15,10 @@ mod send_buffer;
 mod skb;
 mod sockets;
 
-pub(crate) use self::namespace::ExitHook;
+pub(crate) use self::{
+    address::AddressHook,
+    namespace::ExitHook, //
+};
 pub use self::{
     device::{
         NetDevice,

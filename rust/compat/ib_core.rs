@@ -134,6 +134,28 @@ pub(crate) unsafe fn outwait_removal(device: *mut bindings::ib_device) {
     }
 }
 
+/// Adds the GIDs of a device's new addresses, if its netdev is no Ethernet one, as `lo` and tunnels
+/// are not. The core looks at those only when the device is registered, and exports no way to
+/// delete one GID.
+///
+/// # Safety
+///
+/// `device` is registered throughout. The caller may sleep, and does not hold the RTNL.
+pub(crate) unsafe fn add_ignored_gids(device: *mut bindings::ib_device) {
+    // SAFETY: By the safety requirements. The core gives us a reference to the netdev.
+    unsafe {
+        let netdev = bindings::ib_device_get_netdev(device, PORT);
+        if netdev.is_null() {
+            return;
+        }
+        let kind = (&raw const (*netdev).type_).read_volatile();
+        bindings::roxe_dev_put(netdev);
+        if u32::from(kind) != bindings::ARPHRD_ETHER {
+            bindings::rdma_roce_rescan_device(device);
+        }
+    }
+}
+
 /// Frees a device that failed to register.
 ///
 /// If its port's cache was what failed, the core empties the GID table, but goes on filling it

@@ -36,7 +36,24 @@ pub(super) struct Links {
     /// stays in it until it is unregistered.
     #[pin]
     pub(super) list: Mutex<KVec<Arc<Link>>>,
+    #[pin]
+    rescan: Work<Links>,
     queue: Arc<WorkQueue>,
+}
+
+impl_has_work! {
+    impl HasWork<Self> for Links { self.rescan }
+}
+
+impl WorkItem for Links {
+    type Pointer = Arc<Self>;
+
+    fn run(this: Arc<Self>) {
+        for link in this.list.lock().iter() {
+            // SAFETY: The device stays registered, and a worker may sleep and holds no RTNL.
+            link.if_registered(|| unsafe { ib_core::add_ignored_gids(link.raw) });
+        }
+    }
 }
 
 impl Links {
@@ -44,9 +61,15 @@ impl Links {
         let queue = WorkQueue::new(c"roxe_remove", false)?;
         let links = pin_init!(Self {
             list <- new_mutex!(KVec::new()),
+            rescan <- new_work!("Links::rescan"),
             queue,
         });
         Arc::pin_init(links, GFP_KERNEL)
+    }
+
+    /// Has a new address put into the GID tables that the core will not put it in, in any context.
+    pub(super) fn address_added(self: &Arc<Self>) {
+        self.queue.enqueue(self.clone());
     }
 
     /// Removes every device, and waits until none runs the module's code.

@@ -17,6 +17,7 @@ use crate::{
     bindings,
     compat::ib_core,
     net::{
+        AddressHook,
         ExitHook,
         NetDevice, //
     },
@@ -55,10 +56,11 @@ struct State<D: Device> {
 pub struct Registration<D: Device> {
     types: KVec<Pin<KBox<Opaque<bindings::rdma_link_ops>>>>,
     exit_hook: Option<ExitHook>,
+    address_hooks: KVec<AddressHook>,
     state: Arc<State<D>>,
 }
 
-// SAFETY: Link types and the hook may be unregistered from any task.
+// SAFETY: Link types and hooks may be unregistered from any task.
 unsafe impl<D: Device> Send for Registration<D> {}
 
 // SAFETY: There is no shared access.
@@ -76,10 +78,16 @@ impl<D: Device> Registration<D> {
         let mut this = Self {
             types: KVec::new(),
             exit_hook: None,
+            address_hooks: KVec::new(),
             state,
         };
         // SAFETY: `CURRENT` is our state, and stays so until the hook has been dropped.
         this.exit_hook = Some(unsafe { ExitHook::new(Self::namespaces_exit) }?);
+        for ipv6 in [false, true] {
+            // SAFETY: As above.
+            let hook = unsafe { AddressHook::new(ipv6, Self::address_changed) }?;
+            this.address_hooks.push(hook, GFP_KERNEL)?;
+        }
         Ok(this)
     }
 
@@ -90,6 +98,22 @@ impl<D: Device> Registration<D> {
         // SAFETY: By the safety requirements.
         let state = unsafe { &*CURRENT.load(Acquire).cast::<State<D>>() };
         state.links.outwait_removals();
+    }
+
+    /// # Safety
+    ///
+    /// [`CURRENT`] points at a `State<D>` throughout.
+    unsafe extern "C" fn address_changed(
+        _: *mut bindings::notifier_block,
+        event: c_ulong,
+        _: *mut c_void,
+    ) -> c_int {
+        if event == bindings::NETDEV_UP.into() {
+            // SAFETY: By the safety requirements.
+            let state = unsafe { &*CURRENT.load(Acquire).cast::<State<D>>() };
+            state.links.address_added();
+        }
+        kernel::bindings::NOTIFY_DONE as c_int
     }
 
     /// Serves `rdma link add ... type NAME`.
@@ -188,6 +212,7 @@ impl<D: Device> Drop for Registration<D> {
             // SAFETY: By the invariant each of `types` is registered.
             unsafe { bindings::rdma_link_unregister(ops.get()) };
         }
+        self.address_hooks.clear();
         self.state.links.shut_down();
         self.exit_hook = None;
         CURRENT.store(ptr::null_mut(), Release);

@@ -117,6 +117,14 @@ def test_lo_by_gid_but_not_by_rdma_cm(lab, loopback_packets):
     assert "RDMA_CM_EVENT_ADDR_ERROR" in output or "rdma_resolve_" in output
 
 
+def test_lo_gets_the_gid_of_a_later_address(lab):
+    device = lab.link(Netdev("lo", lab.netns(), "127.0.0.1", "::1"))
+    later = at_address(device, ipv4="192.0.2.1", ipv6="2001:db8::1")
+    for ip in (4, 6):
+        ip_batch(device.netns, f"address add {later.address(ip)} dev lo")
+        exchange(Route(device, later), ip)
+
+
 def test_two_devices_in_one_namespace_exchange_real_packets(lab):
     netns = lab.netns()
     route = Route(*map(lab.link, lab.veth(netns, netns)))
