@@ -11,7 +11,10 @@ use core::{
 };
 use kernel::{
     bindings,
-    error::from_result,
+    error::{
+        from_result,
+        to_result, //
+    },
     module::ModuleMetadata,
     prelude::*,
     seq_file::SeqFile,
@@ -53,7 +56,7 @@ pub struct Dir {
 // SAFETY: debugfs may be called from any task.
 unsafe impl Send for Dir {}
 
-// SAFETY: Shared access only creates subdirectories, which debugfs serialises.
+// SAFETY: Shared access only creates entries and renames, which debugfs serialises.
 unsafe impl Sync for Dir {}
 
 impl Dir {
@@ -66,6 +69,14 @@ impl Dir {
             files: KVec::new(),
             _parent: parent,
         }
+    }
+
+    /// Gives the directory another name, unless that is taken. Open files stay open.
+    pub fn rename(&self, name: &CStr) -> Result {
+        // SAFETY: `dentry` is what debugfs returned, and `%s` takes a terminated string.
+        to_result(unsafe {
+            bindings::debugfs_change_name(self.dentry, c"%s".as_char_ptr(), name.as_char_ptr())
+        })
     }
 
     /// Adds a file.
@@ -93,9 +104,29 @@ impl Dir {
 
 impl Drop for Dir {
     fn drop(&mut self) {
-        // SAFETY: `dentry` is ours, and subdirectories would hold a reference to us. Removal
+        // SAFETY: `dentry` is ours, and what is in it would hold a reference to us. Removal
         // waits for the operations that are running and lets no more start.
         unsafe { bindings::debugfs_remove(self.dentry) };
+    }
+}
+
+/// A symbolic link, removed when dropped. Dropping it may sleep.
+pub struct Symlink {
+    /// With no files, this only removes the entry.
+    _entry: Dir,
+}
+
+impl Symlink {
+    /// Creates a link to `target`.
+    pub fn new(name: &CStr, parent: Arc<Dir>, target: &CStr) -> Self {
+        let (name, target) = (name.as_char_ptr(), target.as_char_ptr());
+        let _entry = Dir {
+            // SAFETY: Both strings are valid and are copied. The parent is what debugfs returned.
+            dentry: unsafe { bindings::debugfs_create_symlink(name, parent.dentry, target) },
+            files: KVec::new(),
+            _parent: Some(parent),
+        };
+        Self { _entry }
     }
 }
 

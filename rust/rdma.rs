@@ -17,6 +17,7 @@
 //! the verbs contract, which this crate takes on trust.
 
 mod ah;
+mod client;
 mod context;
 mod context_events;
 mod counters;

@@ -35,6 +35,8 @@ use kernel::{
 pub(super) const FIRST: u32 = 1 << 31;
 /// The index of a netdev that a port does not know, which leads nowhere.
 pub(super) const UNKNOWN: u32 = u32::MAX;
+/// How many an endpoint holds at most. Each has a route cache, and a pod can stack more on its own.
+pub(super) const MAX: usize = 256;
 
 /// Returns whether an index from a [`Port`] is that of a netdev in another namespace.
 #[inline]

@@ -3,7 +3,10 @@
 //! The endpoints that are attached to netdevs, and the notifier that detaches them in time.
 
 use super::{
-    foreign::Foreign,
+    foreign::{
+        self,
+        Foreign, //
+    },
     port::Attachment,
     route::Routes,
     sockets::{
@@ -52,8 +55,9 @@ pub trait Endpoint: Send + Sync + 'static {
     /// The RTNL is held, and perhaps the netdev's own lock, which queries of the netdev take too.
     fn netdev_changed(&self, info: NetDeviceInfo);
 
-    /// Learns that it cannot use a netdev on top of its own in another namespace. That is tried
-    /// again when the netdev is set up.
+    /// Learns that it cannot use a netdev on top of its own in another namespace: `ENOSPC` if it
+    /// has too many, and `EADDRINUSE` if the UDP port is taken there. Binding that is tried again
+    /// when the netdev is set up.
     fn foreign_failed(&self, rtnl: &Rtnl, netdev: &NetDevice, error: Error);
 
     /// Learns that its port is about to lose the foreign netdev with this index.
@@ -93,6 +97,17 @@ impl<T: Endpoint> Member<T> {
                 && upper.info().registered
                 && !self.foreign.iter().any(|old| ptr::eq(&*old.netdev, upper))
         })
+    }
+
+    /// Lets its port send through a netdev that [`Self::find_new`] has found under this RTNL.
+    fn hold(&mut self, _rtnl: &Rtnl, netdev: &NetDevice) -> Result {
+        if self.foreign.len() >= foreign::MAX {
+            return Err(ENOSPC);
+        }
+        // SAFETY: We have the RTNL. The netdev is registered, so by the registry's invariant its
+        // namespace outlives the value. All namespaces have IPv6, or none.
+        let new = unsafe { Foreign::new(&self.port, netdev.into(), self.sockets.has_ipv6()) }?;
+        Ok(self.foreign.push(new, GFP_KERNEL)?)
     }
 }
 
@@ -209,13 +224,7 @@ impl<T: Endpoint> Registry<T> {
                 let Some(netdev) = member.find_new() else {
                     break;
                 };
-                let ipv6 = member.sockets.has_ipv6();
-                // SAFETY: We have `rtnl`. The netdev is registered, so by the invariant its
-                // namespace outlives the value. All namespaces have IPv6, or none.
-                let foreign = unsafe { Foreign::new(&member.port, netdev.clone(), ipv6) };
-                if let Err(error) =
-                    foreign.and_then(|new| Ok(member.foreign.push(new, GFP_KERNEL)?))
-                {
+                if let Err(error) = member.hold(rtnl, &netdev) {
                     member.endpoint.foreign_failed(rtnl, &netdev, error);
                     break;
                 }

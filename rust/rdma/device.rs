@@ -116,8 +116,11 @@ pub trait Device: Sized + Send + Sync + 'static {
     /// Creates a device on `netdev`. Unless this fails, [`Self::destroy`] follows.
     fn create(driver: &Self::Driver, link: Arc<Link>, netdev: &NetDevice) -> Result<Arc<Self>>;
 
-    /// Learns that the device is registered under `name`.
-    fn registered(driver: &Self::Driver, this: &Arc<Self>, name: &CStr);
+    /// Learns that the device is registered.
+    fn registered(driver: &Self::Driver, this: &Arc<Self>);
+
+    /// Learns that a device may have a new name. The core's list of devices is locked meanwhile.
+    fn renamed(driver: &Self::Driver);
 
     /// Cleans up after the device, all of whose objects are gone.
     fn destroy(driver: &Self::Driver, this: &Arc<Self>);

@@ -172,6 +172,12 @@ impl Link {
         name
     }
 
+    /// Returns the number by which `rdma dev` lists a registered device. No other has the same.
+    pub fn index(&self) -> u32 {
+        // SAFETY: By the invariant we hold the device. Its registration may be setting the field.
+        unsafe { (&raw const (*self.raw).index).read_volatile() }
+    }
+
     /// Has the device unregistered soon. Works in any context, any number of times.
     pub fn remove(self: &Arc<Self>) {
         self.links.queue.enqueue(self.clone());

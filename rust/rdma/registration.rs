@@ -3,6 +3,7 @@
 //! Link types: what makes `rdma link add` reach the driver.
 
 use super::{
+    client::Client,
     device::{
         self,
         Attached,
@@ -57,6 +58,7 @@ pub struct Registration<D: Device> {
     types: KVec<Pin<KBox<Opaque<bindings::rdma_link_ops>>>>,
     exit_hook: Option<ExitHook>,
     address_hooks: KVec<AddressHook>,
+    client: Option<Client>,
     state: Arc<State<D>>,
 }
 
@@ -79,6 +81,7 @@ impl<D: Device> Registration<D> {
             types: KVec::new(),
             exit_hook: None,
             address_hooks: KVec::new(),
+            client: None,
             state,
         };
         // SAFETY: `CURRENT` is our state, and stays so until the hook has been dropped.
@@ -88,7 +91,32 @@ impl<D: Device> Registration<D> {
             let hook = unsafe { AddressHook::new(ipv6, Self::address_changed) }?;
             this.address_hooks.push(hook, GFP_KERNEL)?;
         }
+        // SAFETY: As above.
+        this.client = Some(unsafe { Client::new(D::DESCRIPTION, Self::added, Self::renamed) }?);
         Ok(this)
+    }
+
+    /// # Safety
+    ///
+    /// `device` is valid, and [`CURRENT`] points at a `State<D>` throughout.
+    unsafe extern "C" fn added(device: *mut bindings::ib_device) -> c_int {
+        // SAFETY: By the safety requirements. A device's ID does not change once it is registered.
+        unsafe {
+            if (*device).ops.driver_id != D::DRIVER_ID {
+                return ENODEV.to_errno();
+            }
+            Self::renamed(device, ptr::null_mut());
+        }
+        0
+    }
+
+    /// # Safety
+    ///
+    /// [`CURRENT`] points at a `State<D>` throughout.
+    unsafe extern "C" fn renamed(_: *mut bindings::ib_device, _: *mut c_void) {
+        // SAFETY: By the safety requirements.
+        let state = unsafe { &*CURRENT.load(Acquire).cast::<State<D>>() };
+        D::renamed(&state.driver);
     }
 
     /// # Safety
@@ -108,7 +136,7 @@ impl<D: Device> Registration<D> {
         event: c_ulong,
         _: *mut c_void,
     ) -> c_int {
-        if event == bindings::NETDEV_UP.into() {
+        if event as bindings::netdev_cmd == bindings::NETDEV_UP {
             // SAFETY: By the safety requirements.
             let state = unsafe { &*CURRENT.load(Acquire).cast::<State<D>>() };
             state.links.address_added();
@@ -201,7 +229,7 @@ impl<D: Device> Registration<D> {
             device::attach(raw, attached.into());
             bindings::ib_register_device(raw, name.as_char_ptr(), ptr::null_mut())
         })?;
-        link.if_registered(|| D::registered(&state.driver, &data, name));
+        link.if_registered(|| D::registered(&state.driver, &data));
         Ok(())
     }
 }
@@ -214,6 +242,7 @@ impl<D: Device> Drop for Registration<D> {
         }
         self.address_hooks.clear();
         self.state.links.shut_down();
+        self.client = None;
         self.exit_hook = None;
         CURRENT.store(ptr::null_mut(), Release);
     }

@@ -2,10 +2,14 @@
 
 //! The files in `/sys/kernel/debug/roxe/NAME/`, and the command's node: text in, calls down.
 
+mod directories;
 mod faults;
 mod node;
 
-pub(crate) use self::node::Node;
+pub(crate) use self::{
+    directories::Directories,
+    node::Node, //
+};
 
 use crate::{
     engine::{
@@ -21,8 +25,7 @@ use core::{
 use kernel::{
     module::ModuleMetadata,
     seq_file::SeqFile,
-    seq_print,
-    str::CString, //
+    seq_print, //
 };
 use roxe_kernel::debugfs::{
     Dir,
@@ -62,7 +65,6 @@ const PACING: &[(&CStr, Subject)] = &[
 struct DeviceFile<M> {
     _module: PhantomData<fn() -> M>,
     engine: Arc<Engine>,
-    directory: CString,
     name: &'static CStr,
     subject: Subject,
 }
@@ -114,7 +116,14 @@ impl<M: ModuleMetadata + 'static> File for DeviceFile<M> {
     fn store(&self, text: Result<&[u8]>) -> Result {
         let engine = &self.engine;
         match self.subject {
-            Subject::Faults => faults::store(engine, &self.directory, text),
+            Subject::Faults => {
+                let name = engine.port.link.name();
+                faults::store(
+                    engine,
+                    CStr::from_bytes_until_nul(&name).unwrap_or_default(),
+                    text,
+                )
+            }
             Subject::LoopbackPackets => self.store_number(text?, |number| match number {
                 0 | 1 => {
                     engine.port.loopback_packets.store(number == 1, Relaxed);
@@ -158,7 +167,7 @@ fn describe(qp: &Qp, out: &SeqFile) {
 }
 
 /// Creates the directories of a device. Their files hold the engine until they are dropped.
-pub(crate) fn create<M: ModuleMetadata + 'static>(
+fn create<M: ModuleMetadata + 'static>(
     mut parent: Arc<Dir>,
     engine: &Arc<Engine>,
     name: &CStr,
@@ -170,7 +179,6 @@ pub(crate) fn create<M: ModuleMetadata + 'static>(
             let file = DeviceFile::<M> {
                 _module: PhantomData,
                 engine: engine.clone(),
-                directory: directory.try_into()?,
                 name,
                 subject,
             };

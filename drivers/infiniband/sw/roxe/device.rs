@@ -3,7 +3,6 @@
 //! A device: it assembles the parts, and owns their life on a netdev.
 
 use crate::{
-    control,
     engine::Engine,
     port::Gids,
     prelude::*,
@@ -15,7 +14,6 @@ use crate::{
 };
 use kernel::sync::aref::ARef;
 use roxe_kernel::{
-    debugfs::Dir,
     net::{
         Endpoint,
         NetDevice,
@@ -34,13 +32,10 @@ use roxe_proto::wire;
 /// One RDMA device.
 ///
 /// Its last reference may go in softirq context, so all that sleeps is undone in `destroy`.
-#[pin_data]
 pub(crate) struct Device {
     engine: Arc<Engine>,
     scopes: Arc<Scopes>,
     guid: [u8; 8],
-    #[pin]
-    debugfs: Mutex<KVec<Arc<Dir>>>,
 }
 
 /// Returns the EUI-64 of the netdev's MAC address, or of a random one if it has none.
@@ -96,13 +91,12 @@ impl rdma::Device for Device {
             return Err(EPERM);
         }
         let engine = Engine::new(link, driver.workers.clone(), driver.pagers.clone())?;
-        let device = pin_init!(Self {
+        let device = Self {
             engine,
             scopes: driver.scopes.clone(),
             guid: guid(&info),
-            debugfs <- new_mutex!(KVec::new()),
-        });
-        let device = Arc::pin_init(device, GFP_KERNEL)?;
+        };
+        let device = Arc::new(device, GFP_KERNEL)?;
 
         let (engine, port) = (&device.engine, &device.engine.port);
         let attach = || {
@@ -123,16 +117,16 @@ impl rdma::Device for Device {
         Ok(device)
     }
 
-    fn registered(driver: &Driver, this: &Arc<Self>, name: &CStr) {
-        // As in any driver, the device works without its debugfs files.
-        let root = driver.debugfs.clone();
-        if let Ok(dirs) = control::create::<Self::Module>(root, &this.engine, name) {
-            *this.debugfs.lock() = dirs;
-        }
+    fn registered(driver: &Driver, this: &Arc<Self>) {
+        driver.debugfs.add::<Self::Module>(&this.engine);
+    }
+
+    fn renamed(driver: &Driver) {
+        driver.debugfs.update();
     }
 
     fn destroy(driver: &Driver, this: &Arc<Self>) {
-        this.debugfs.lock().clear();
+        driver.debugfs.remove(&this.engine.port.link);
         driver.network.detach(this);
         this.engine.stop();
     }

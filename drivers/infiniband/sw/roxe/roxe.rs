@@ -68,7 +68,10 @@ mod uapi;
 mod verbs;
 
 use self::{
-    control::Node,
+    control::{
+        Directories,
+        Node, //
+    },
     device::Device,
     scopes::Scopes, //
 };
@@ -80,7 +83,6 @@ use kernel::{
     },
 };
 use roxe_kernel::{
-    debugfs::Dir,
     misc,
     module::Exclusion,
     net::Registry,
@@ -109,7 +111,7 @@ struct Driver {
     /// Faults in on-demand pages, which may wait for storage.
     pagers: Arc<WorkQueue>,
     network: Pin<KBox<Registry<Device>>>,
-    debugfs: Arc<Dir>,
+    debugfs: Pin<KBox<Directories>>,
     scopes: Arc<Scopes>,
 }
 
@@ -147,7 +149,7 @@ impl kernel::Module for Roxe {
             workers: WorkQueue::new(c"roxe", true)?,
             pagers: WorkQueue::new(c"roxe_paging", false)?,
             network: KBox::pin_init(Registry::new(), GFP_KERNEL)?,
-            debugfs: Arc::new(Dir::new(c"roxe", None), GFP_KERNEL)?,
+            debugfs: KBox::pin_init(Directories::new(), GFP_KERNEL)?,
             scopes: scopes.clone(),
         })?;
         registration.serve(c"roxe")?;

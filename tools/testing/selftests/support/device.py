@@ -76,7 +76,7 @@ class Device:
     def find_gid(self, address: str) -> int | None:
         """Return the index of an address among the first GIDs, if it is there now."""
         gid = gid_of(address)
-        for index in range(16):
+        for index in range(32):
             with contextlib.suppress(OSError):
                 if self._read(f"gids/{index}") == gid:
                     return index

@@ -4,7 +4,9 @@
 import contextlib
 import errno
 import os
+import re
 import socket
+from pathlib import Path
 
 import pytest
 from support.command import Process, listens_on_tcp, rdma, run, run_failing
@@ -156,3 +158,44 @@ def test_exclusive_mode_keeps_a_device_in_its_netdevs_namespace(exclusive_lab):
     assert client.debugfs.exists()
     run("ip", "netns", "del", client.netns)
     wait_until(lambda: not client.debugfs.exists(), "the link to go with its namespace")
+
+
+def test_namesakes_have_their_own_files_also_after_a_rename_or_a_move(exclusive_lab):
+    lab, root = exclusive_lab, Path("/sys/kernel/debug/roxe")
+    pod, dying = lab.netns(), lab.netns()
+
+    def add(name, netns=None):
+        """Mark a new device by a rule, and return the index that `rdma dev` shows."""
+        netdev = lab.netdev(netns=netns)
+        run("rdma", "link", "add", name, "type", "roxe", "netdev", netdev.name, netns=netns)
+        (index,) = (dev["ifindex"] for dev in rdma("dev", "show", name, netns=netns))
+        directory = name if (root / name).exists() else f"{name}@{index}"
+        (root / directory / "faults").write_text(f"qp={1000 + index} drop")
+        return index
+
+    def owners():
+        rules = {path.name: (path / "faults").read_text() for path in root.iterdir()}
+        return {name: int(re.search(r"qp=(\d+)", rule)[1]) - 1000 for name, rule in rules.items()}
+
+    a = add("twin")
+    assert owners() == {"twin": a}
+    b = add("twin", pod)
+    assert owners() == {f"twin@{a}": a, f"twin@{b}": b}
+    run("rdma", "dev", "set", "twin", "name", "other")
+    assert owners() == {"other": a, "twin": b}
+    run("rdma", "dev", "set", "twin", "name", "other", netns=pod)
+    assert owners() == {f"other@{a}": a, f"other@{b}": b}
+    run("rdma", "dev", "set", "other", "netns", dying, netns=pod)
+    assert owners() == {f"other@{a}": a, f"other@{b}": b}
+
+    # The core moves a device out of a dying namespace, and renames it if it must.
+    run("ip", "netns", "del", dying)
+    (given,) = wait_until(lambda: {dev["ifname"] for dev in rdma("dev")} - {"other"}, "the move")
+    assert owners() == {"other": a, given: b}
+    # The name that a link was added under works for as long as no other device claims it.
+    run("rdma", "link", "del", given)
+    assert owners() == {"other": a, "twin": a}
+    c = add("twin", pod)
+    assert owners() == {"other": a, "twin": c}
+    run("rdma", "dev", "set", "twin", "name", "a/b", netns=pod)
+    assert owners() == {"other": a, "a!b": c}

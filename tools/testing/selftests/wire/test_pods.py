@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 from faults.rules import Rules
 from support.command import run
-from support.device import Deltas, Netdev, gid_of
+from support.device import Deltas, Netdev
 from support.lab import Route, inside
 from support.names import GRH, Status, Type
 from support.requests import Destination, send, write
 from support.verbs import Host, Qp, join
 from support.wait import DEBUG_KERNEL, wait_until
-from wire.traffic import exchange, hosts, ip_batch, rping
+from wire.traffic import at_address, exchange, hosts, ip_batch, rping
 
 pytestmark = pytest.mark.slow
 
@@ -60,17 +60,15 @@ def datagrams(netns):
 
 def host_in(device):
     """Open a device with the GID of a pod whose address another may have too."""
-    host = Host(device)
 
     def probe():
-        for index in range(32):
-            with contextlib.suppress(OSError):
-                gid, netdev = (device.port / f"{d}/{index}" for d in ("gids", "gid_attrs/ndevs"))
-                if (gid.read_text() + netdev.read_text()).split() == wanted:
-                    return [index]
-        return []
+        found = (n for n in range(32) if read(f"gids/{n}") == device.gid())
+        return [n for n in found if read(f"gid_attrs/ndevs/{n}") == device.netdev.name]
 
-    wanted = [device.gid(), device.netdev.name]
+    def read(file):
+        return (device.port / file).read_text().strip()
+
+    host = Host(device)
     (host.gid_index,) = wait_until(probe, "the pod's GID")
     return host
 
@@ -142,7 +140,7 @@ def test_tenants_with_the_same_addresses_do_not_meet(lab):
         tenants.append([*pods, pod(lab, wire.client, f"vlan id {vlan}", 3, 0xF010)])
 
     with contextlib.ExitStack() as stack:
-        (a1, a2, a3), (b1, b2, b3) = ([stack.enter_context(host_in(p)) for p in t] for t in tenants)
+        (_, a2, a3), (b1, b2, b3) = ([stack.enter_context(host_in(p)) for p in t] for t in tenants)
         # By the direct route, and from the wire.
         for own, stranger in [(b2, a2), (b3, a3)]:
             qp, other = join(Qp(own), Qp(b1))
@@ -153,25 +151,15 @@ def test_tenants_with_the_same_addresses_do_not_meet(lab):
             assert target.data == bytes(5)
             qp.do(write(own.memory(b"right"), target))
             assert target.data == b"right"
-    rping(Route(tenants[1][1], tenants[1][0]))
 
-    # An address that only the other tenant has on this device lies beyond the wire.
-    for end, address in [(tenants[0][1], "10.240.16.9/24"), (tenants[1][2], "10.240.16.9/24")]:
-        ip_batch(end.netns, f"address add {address} dev {end.netdev.name}")
-    far = replace(tenants[1][2], netdev=replace(tenants[1][2].netdev, ipv4="10.240.16.9"))
-    wait_until(lambda: gid_of("10.240.16.9") in gids(wire.server), "the other tenant's GID")
-    with host_in(tenants[1][0]) as near, host_in(far) as far:
-        qp, other = join(Qp(near), Qp(far))
+        # An address that only the other tenant has on this device lies beyond the wire.
+        for end in (a2.device, b3.device):
+            ip_batch(end.netns, f"address add 10.240.16.9/24 dev {end.netdev.name}")
+            far = stack.enter_context(host_in(at_address(end, ipv4="10.240.16.9")))
+        qp, other = join(Qp(b1), Qp(far))
         other.recv()
         qp.do(send())
-
-
-def gids(device):
-    found = []
-    for index in range(32):
-        with contextlib.suppress(OSError):
-            found.append((device.port / f"gids/{index}").read_text().strip())
-    return found
+    rping(Route(b2.device, b1.device))
 
 
 def test_pods_come_go_and_die_and_leave_nothing(lab):
@@ -216,6 +204,32 @@ def test_port_that_is_taken_in_a_pod(lab, kernel_log):
         kernel_log.wait_for(f"UDP port 4791 is taken in the namespace of {netdev.name}")
     ip_batch(netns, f"link set {netdev.name} down", f"link set {netdev.name} up")
     exchange(Route(remote, replace(wire.server, netdev=netdev)))
+
+
+def test_a_pod_cannot_make_a_link_hold_netdevs_without_limit(lab, kernel_log):
+    netdev = pod(lab, lab.same_host().server, "vlan id 7", 2).netdev
+    stack = (f"link add more{n} link {netdev.name} type vlan id {n}" for n in range(2, 258))
+    ip_batch(netdev.netns, *stack)
+    kernel_log.wait_for("cannot serve more257 in its namespace")
+    ip_batch(netdev.netns, f"link del {netdev.name}")
+    assert not bound(netdev.netns)
+
+
+@needs_macvlan
+def test_the_host_reaches_a_pod_through_a_child_of_its_own(lab):
+    node = lab.wire().server
+    first, address = pod(lab, node, MACVLAN, 11), node.address() + "0"
+    run("tee", "/proc/sys/net/ipv4/conf/all/arp_ignore", stdin="1", netns=node.netns)
+    ip_batch(
+        node.netns,
+        f"link add host0 link {node.netdev.name} up type {MACVLAN}",
+        f"address add {address}/32 dev host0",
+        f"route add {first.address()} dev host0",
+    )
+    host = at_address(node, ipv4=address)
+    host.gid_index()
+    with node.setting("loopback_packets", 1):
+        rping(Route(host, first))
 
 
 @needs_macvlan
