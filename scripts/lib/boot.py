@@ -13,6 +13,7 @@ import threading
 import time
 from pathlib import Path
 
+import virtiofs
 from job import JOB, write_initrd, write_job, write_modules
 
 KERNEL_REPORT, TIMEOUT, BROKEN = 123, 124, 125
@@ -46,10 +47,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--timeout", type=int)
     parser.add_argument("--kvm", action="store_true")
     parser.add_argument("--icount", action="store_true")
+    parser.add_argument("--virtiofs", action="store_true")
     separator = sys.argv.index("--")
     args = parser.parse_args(sys.argv[1:separator])
     args.command = sys.argv[separator + 1 :]
     args.share = sorted(set(args.share))  # parents are mounted before their children
+    args.virtiofs = args.virtiofs and virtiofs.is_available(args.kernel)
     return args
 
 
@@ -123,6 +126,8 @@ def machine(args: argparse.Namespace) -> list[str]:
         *link(args),
         *(nvdimm(args.nvdimm, args.memory) if args.nvdimm else []),
     ]
+    if args.virtiofs:
+        return command + virtiofs.serve(args.share, args.memory)
     for number, directory in enumerate(args.share):
         command += export(f"share{number}", directory, writable=True)
     return command

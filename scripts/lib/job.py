@@ -23,6 +23,7 @@ def write_job(args: Namespace, terminal: bool) -> None:
         "directory": [args.directory],
         "kernel": [str(args.kernel)],
         "shares": args.share,
+        "virtiofs": ["yes"] if args.virtiofs else [],
         "command": args.command or ["bash"],
         "terminal": [str(side) for side in shutil.get_terminal_size()] if terminal else [],
         "link": ["yes"] if args.listen or args.connect else [],

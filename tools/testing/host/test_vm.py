@@ -60,6 +60,8 @@ def test_timeout_stops_the_guest():
         (["--frobnicate"], {}, "--frobnicate"),
         (["--timeout", "soon"], {}, "whole number of seconds"),
         (["--timeout", "0"], {}, "whole number of seconds"),
+        (["--console", "/no/such"], {}, "/no/such"),
+        (["--owner", "me"], {}, "a user's number"),
         (["--share"], {}, "not a directory"),
         (["--share", "/no/such"], {}, "/no/such"),
         ([], {"ROXE_VM_CPUS": "many"}, "ROXE_VM_CPUS"),
