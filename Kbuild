@@ -18,7 +18,7 @@ CFLAGS_rust/trace.o := -I$(src)/rust
 roxe-crate = --crate-name $(1) --emit=metadata=$(obj)/lib$(1).rmeta
 rustflags-y := -L $(obj)
 RUSTFLAGS_rust/bindings/lib.o := $(call roxe-crate,roxe_bindings)
-RUSTFLAGS_rust/lib.o := $(call roxe-crate,roxe_kernel) --extern roxe_bindings
+RUSTFLAGS_rust/lib.o := $(call roxe-crate,roxe_kernel) --extern roxe_bindings @$(obj)/features
 # The transport says no_std itself, for cargo, and Kbuild says it again.
 RUSTFLAGS_$(roxe-dir)/proto/lib.o := $(call roxe-crate,roxe_proto) \
 	-Aunused_attributes -Aclippy::duplicated_attributes
@@ -28,28 +28,47 @@ roxe-bindings := rust/bindings/generated.rs
 export ROXE_BINDINGS := $(abspath $(obj)/$(roxe-bindings))
 
 $(obj)/rust/bindings/lib.o: $(obj)/$(roxe-bindings)
-$(obj)/rust/lib.o: $(obj)/rust/bindings/lib.o
+$(obj)/rust/lib.o: $(obj)/rust/bindings/lib.o $(obj)/features
 $(obj)/$(roxe-dir)/roxe.o: $(obj)/rust/lib.o $(obj)/$(roxe-dir)/proto/lib.o
 
 # libclang needs the flags that decide types and layout, and would reject many of GCC's others.
 roxe-bindgen-cflags = -Wp,-MMD,$(depfile) $(NOSTDINC_FLAGS) $(LINUXINCLUDE) $(modname_flags) \
 	-include $(srctree)/include/linux/compiler_types.h -I$(src)/rust -w -fno-builtin \
-	-DMODULE -D__BINDGEN__ \
-	$(filter -D% -std=% -fms-% -fshort-wchar -funsigned-char -fsanitize=kernel-address -O%,$(_c_flags))
+	-DMODULE -D__BINDGEN__ $(addprefix --target=,$(notdir $(CROSS_COMPILE:%-=%))) \
+	$(filter -D% -std=% -fms-% -fshort-wchar -funsigned-char -fsanitize=kernel-address -O% \
+		 --target=%,$(_c_flags))
 
 quiet_cmd_roxe_bindgen = BINDGEN $@
       cmd_roxe_bindgen = $(BINDGEN) $< $(shell grep -v '^$(pound)' $(src)/rust/bindings/parameters) \
-	-o $@ -- $(roxe-bindgen-cflags)
+	-o $@ -- $(roxe-bindgen-cflags) && sed -i -f $(src)/rust/compat/bindings.sed $@
 
 targets += $(roxe-bindings)
-$(obj)/$(roxe-bindings): $(src)/rust/bindings/headers.h $(src)/rust/bindings/parameters FORCE
+$(obj)/$(roxe-bindings): $(src)/rust/bindings/headers.h $(src)/rust/bindings/parameters \
+			 $(src)/rust/compat/bindings.sed FORCE
 	$(call if_changed_dep,roxe_bindgen)
+
+# What rustc needs, beside a crate's root, to compile it against the kernel.
+roxe-rustc-flags = $(filter-out --remap-path-%,$(rust_flags)) -Zunstable-options --sysroot=/dev/null \
+	-Zcrate-attr=no_std -L $(objtree)/rust --extern kernel
+
+# Each probe NAME.rs that compiles against this kernel gives rust/ the condition has_NAME.
+roxe-probes := $(sort $(wildcard $(src)/rust/compat/probes/*.rs))
+
+quiet_cmd_roxe_probe = PROBE   $@
+      cmd_roxe_probe = for probe in $(roxe-probes); do \
+	if $(RUSTC) $(roxe-rustc-flags) --crate-type rlib --cap-lints allow \
+		--emit=metadata=$@.rmeta --out-dir $(@D) $$probe; \
+	then echo --cfg=has_$$(basename $$probe .rs); fi; done >$@ 2>$@.log
+
+targets += features
+$(obj)/features: $(roxe-probes) $(objtree)/rust/libkernel.rmeta FORCE
+	$(call if_changed,roxe_probe)
 
 quiet_cmd_roxe_rustdoc = RUSTDOC $<
       cmd_roxe_rustdoc = OBJTREE=$(abspath $(objtree)) $(RUSTDOC) $< -Dwarnings \
-	$(filter-out --remap-path-%,$(rust_flags)) -Zunstable-options --sysroot=/dev/null \
-	-Zcrate-attr=no_std -Zcrate-attr='feature($(rust_allowed_features))' -Aunused_attributes \
-	-L $(objtree)/rust $(addprefix --extern ,kernel pin_init zerocopy zerocopy_derive roxe_bindings) \
+	$(roxe-rustc-flags) @$(obj)/features \
+	-Zcrate-attr='feature($(rust_allowed_features))' -Aunused_attributes \
+	$(addprefix --extern ,pin_init zerocopy zerocopy_derive roxe_bindings) \
 	--document-private-items -Arustdoc::private_intra_doc_links \
 	--crate-name $(basename $(@F)) --output $(@D) && touch $@
 
@@ -59,4 +78,5 @@ $(obj)/rustdoc/roxe_kernel.stamp: $(src)/rust/lib.rs $(obj)/rust/lib.o
 $(obj)/rustdoc/roxe_proto.stamp: $(src)/$(roxe-dir)/proto/lib.rs $(obj)/$(roxe-dir)/proto/lib.o
 	$(call cmd,roxe_rustdoc)
 
+clean-files += features.log features.rmeta
 clean-files += libroxe_bindings.rmeta libroxe_kernel.rmeta libroxe_proto.rmeta

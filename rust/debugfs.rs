@@ -15,7 +15,6 @@ use kernel::{
         from_result,
         to_result, //
     },
-    module::ModuleMetadata,
     prelude::*,
     seq_file::SeqFile,
     sync::Arc,
@@ -27,9 +26,6 @@ pub const MAX_WRITE: usize = 1 << 16;
 
 /// The behaviour of a file that only root may use. Both methods may sleep.
 pub trait File: Send + Sync + 'static {
-    /// The module that the code belongs to.
-    type Module: ModuleMetadata;
-
     /// Prints the contents.
     fn show(&self, out: &SeqFile);
 
@@ -134,7 +130,7 @@ struct Operations<F>(PhantomData<F>);
 
 impl<F: File> Operations<F> {
     const TABLE: &'static bindings::file_operations = &bindings::file_operations {
-        owner: F::Module::THIS_MODULE.as_ptr(),
+        owner: crate::compat::this_module(),
         open: Some(Self::open),
         read: Some(bindings::seq_read),
         write: Some(Self::write),

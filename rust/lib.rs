@@ -14,6 +14,7 @@
     clippy::unwrap_used
 )]
 
+pub use compat::prelude;
 use roxe_bindings as bindings;
 
 mod compat;

@@ -11,7 +11,6 @@ use kernel::{
         from_result,
         to_result, //
     },
-    module::ModuleMetadata,
     prelude::*,
     sync::{
         poll::{
@@ -30,8 +29,6 @@ use kernel::{
 
 /// One open of the device. All methods may sleep, and so may dropping it.
 pub trait File: Sized + Send + Sync + 'static {
-    /// The module that the code belongs to.
-    type Module: ModuleMetadata;
     /// What all opens share.
     type Shared: Send + Sync;
 
@@ -114,7 +111,7 @@ struct Operations<F>(PhantomData<F>);
 
 impl<F: File> Operations<F> {
     const TABLE: &'static bindings::file_operations = &bindings::file_operations {
-        owner: F::Module::THIS_MODULE.as_ptr(),
+        owner: crate::compat::this_module(),
         open: Some(Self::open),
         release: Some(Self::release),
         read: Some(Self::read),

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Keeping another module out of the kernel.
+//! The module's parameter, and keeping another module out of the kernel.
 
+pub use crate::compat::replace_rxe;
 use crate::{
     bindings,
     compat, //

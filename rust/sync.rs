@@ -33,7 +33,13 @@ pub use self::{
         WorkQueue, //
     },
 };
-pub use crate::compat::system_queue;
+pub use crate::compat::{
+    new_spinlock_irq,
+    rcu_barrier,
+    smp_mb,
+    system_queue,
+    SpinLockIrq, //
+};
 
 use kernel::sync::{
     atomic::{

@@ -36,7 +36,7 @@ pub fn current_process() -> (u32, [u8; 16]) {
     // SAFETY: `comm` has the `TASK_COMM_LEN` bytes that the helper writes, and a group's leader
     // outlives its threads.
     unsafe { bindings::roxe_task_comm(comm.as_mut_ptr(), task.group_leader().as_ptr().cast()) };
-    (task.tgid() as u32, comm)
+    (task.group_leader().pid() as u32, comm)
 }
 
 /// Returns the ID by which the current process knows itself, and the name of the current thread.

@@ -1,9 +1,42 @@
 // SPDX-License-Identifier: GPL-2.0
 
+#include <linux/module.h>
 #include <linux/netdevice.h>
 #include <linux/sched/exec_state.h>
 #include <rdma/ib_umem.h>
 #include <rdma/uverbs_ioctl.h>
+
+bool roxe_replace_rxe;
+module_param_named(replace_rxe, roxe_replace_rxe, bool, 0);
+MODULE_PARM_DESC(replace_rxe, "Serve the link type rxe too, and keep rdma_rxe from loading");
+
+unsigned long roxe_spin_lock_irqsave(spinlock_t *lock)
+{
+	unsigned long flags;
+
+	spin_lock_irqsave(lock, flags);
+	return flags;
+}
+
+bool roxe_spin_trylock_irqsave(spinlock_t *lock, unsigned long *flags)
+{
+	return spin_trylock_irqsave(lock, *flags);
+}
+
+void roxe_spin_unlock_irqrestore(spinlock_t *lock, unsigned long flags)
+{
+	spin_unlock_irqrestore(lock, flags);
+}
+
+void roxe_smp_mb(void)
+{
+	smp_mb();
+}
+
+void roxe_smp_wmb(void)
+{
+	smp_wmb();
+}
 
 struct ib_umem *roxe_umem_get(struct ib_device *device, unsigned long addr, size_t len, int access)
 {

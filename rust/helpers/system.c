@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
 #include <linux/cred.h>
-#include <linux/module.h>
 #include <linux/notifier.h>
 #include <linux/random.h>
 #include <linux/sched/signal.h>
@@ -34,11 +33,6 @@ bool roxe_killed(void)
 u32 roxe_random(void)
 {
 	return get_random_u32();
-}
-
-struct module *roxe_this_module(void)
-{
-	return THIS_MODULE;
 }
 
 int roxe_notifier_from_errno(int error)

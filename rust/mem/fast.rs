@@ -6,17 +6,19 @@ use super::{
     Range,
     RangeMut, //
 };
-use crate::bindings;
+use crate::{
+    bindings,
+    sync::{
+        new_spinlock_irq,
+        SpinLockIrq, //
+    },
+};
 use core::mem;
 use kernel::{
     error::to_result,
     page::PAGE_SIZE,
     prelude::*,
-    sync::{
-        new_spinlock_irq,
-        Arc,
-        SpinLockIrq, //
-    },
+    sync::Arc, //
 };
 
 /// The arguments of one `map_mr_sg` call.

@@ -10,6 +10,7 @@ use super::{
 use crate::{
     bindings,
     compat::ib_core,
+    prelude::*,
     rdma::Link,
     sync::{
         Bh,
@@ -30,7 +31,6 @@ use kernel::{
         PAGE_SHIFT,
         PAGE_SIZE, //
     },
-    prelude::*,
     sync::{
         new_mutex,
         Arc,

@@ -2,14 +2,14 @@
 
 //! Checked ranges of memory, and the copy between them.
 
-use crate::bindings;
+use crate::{
+    bindings,
+    compat, //
+};
 use core::marker::PhantomData;
-use kernel::sync::{
-    atomic::{
-        Atomic,
-        Full, //
-    },
-    barrier,
+use kernel::sync::atomic::{
+    Atomic,
+    Full, //
 };
 
 /// The low bits of a page's address, which a page table may use for flags.
@@ -33,7 +33,7 @@ unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
         // Pairs with the program's read of the last bytes. On x86 it binds only the compiler,
         // which does not reorder these calls.
         if !cfg!(CONFIG_X86) {
-            barrier::smp_mb(barrier::Write);
+            compat::smp_wmb();
         }
         bindings::roxe_memcpy_word(to.add(body).cast(), from.add(body).cast());
     }

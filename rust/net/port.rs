@@ -15,6 +15,7 @@ use super::{
 use crate::{
     bindings,
     compat::layout,
+    prelude::*,
     sync::{
         target_of,
         Bh,
@@ -29,7 +30,6 @@ use core::{
 };
 use kernel::{
     cpu::nr_cpu_ids,
-    prelude::*,
     sync::{
         aref::ARef,
         rcu,

@@ -16,7 +16,6 @@ use kernel::{
             Full,
             Release, //
         },
-        barrier,
         Arc, //
     },
     types::Opaque,
@@ -121,7 +120,7 @@ impl<W: Waiter> SendBuffer<W> {
             }
         }
         // Pairs with the barrier in `skwq_has_sleeper`.
-        barrier::smp_mb(barrier::Full);
+        crate::sync::smp_mb();
         self.queued() >= bytes
     }
 

@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     bindings,
+    prelude::*,
     sync::{
         Bh,
         Entry,
@@ -22,7 +23,6 @@ use core::ptr::{
 };
 use kernel::{
     error::to_result,
-    prelude::*,
     sync::Arc, //
 };
 

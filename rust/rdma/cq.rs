@@ -24,6 +24,7 @@ use super::{
 };
 use crate::{
     bindings,
+    prelude::*,
     sync::{
         Entry,
         Table, //
@@ -37,12 +38,9 @@ use core::{
     },
     slice, //
 };
-use kernel::{
-    prelude::*,
-    sync::{
-        rcu,
-        Arc, //
-    },
+use kernel::sync::{
+    rcu,
+    Arc, //
 };
 
 /// A work completion.

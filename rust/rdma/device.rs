@@ -49,7 +49,6 @@ use core::{
 };
 use kernel::{
     error::from_err_ptr,
-    module::ModuleMetadata,
     prelude::*,
     sync::{
         aref::ARef,
@@ -75,8 +74,6 @@ pub struct GidEntry<'a> {
 
 /// A software RoCEv2 device.
 pub trait Device: Sized + Send + Sync + 'static {
-    /// The module that the code belongs to.
-    type Module: ModuleMetadata;
     /// What all devices of the driver share.
     type Driver: Send + Sync + 'static;
     /// A user context.
@@ -200,7 +197,7 @@ unsafe fn data_if_any<D: Device>(raw: *mut bindings::ib_device) -> Option<Arc<D>
 /// `raw` is a new [`DeviceObject<D>`] that no one else has.
 pub(super) unsafe fn attach<D: Device>(raw: *mut bindings::ib_device, attached: Arc<Attached<D>>) {
     let mut ops = bindings::ib_device_ops {
-        owner: D::Module::THIS_MODULE.as_ptr().cast(),
+        owner: crate::compat::this_module().cast(),
         driver_id: D::DRIVER_ID,
         uverbs_abi_ver: D::ABI_VERSION,
         device_group: &raw const sysfs::GROUP,

@@ -9,7 +9,10 @@ use super::{
 use crate::{
     bindings,
     compat::ib_core,
-    sync::WorkQueue, //
+    sync::{
+        rcu_barrier,
+        WorkQueue, //
+    },
 };
 use core::ptr;
 use kernel::{
@@ -17,7 +20,6 @@ use kernel::{
     prelude::*,
     sync::{
         new_mutex,
-        rcu,
         Arc,
         Mutex, //
     },
@@ -190,7 +192,7 @@ impl Link {
         unsafe { bindings::ib_unregister_device(self.raw) };
         // Objects leave their tables a grace period late. Outlast them, so that the device is not
         // released in softirq context.
-        rcu::rcu_barrier();
+        rcu_barrier();
         let mut list = self.links.list.lock();
         list.retain(|link| !ptr::eq(&**link, self));
     }

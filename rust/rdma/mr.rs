@@ -20,12 +20,10 @@ use crate::{
         Fetch,
         ScatterList, //
     },
+    prelude::*,
 };
 use core::slice;
-use kernel::{
-    error::from_result,
-    prelude::*, //
-};
+use kernel::error::from_result;
 
 /// A memory region. `access` is a set of `enum ib_access_flags`.
 pub trait Mr<D: Device>: Sized + Send + Sync {

@@ -33,16 +33,14 @@ use super::{
 };
 use crate::{
     bindings,
+    prelude::*,
     sync::Entry, //
 };
 use core::{
     net::Ipv6Addr,
     ptr::NonNull, //
 };
-use kernel::{
-    prelude::*,
-    sync::Arc, //
-};
+use kernel::sync::Arc;
 
 /// What a new QP is made of.
 pub struct QpInit<'a, D: Device> {

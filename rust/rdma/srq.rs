@@ -22,11 +22,11 @@ use super::{
     RecvList,
     UserData, //
 };
-use crate::bindings;
-use kernel::{
-    prelude::*,
-    sync::Arc, //
+use crate::{
+    bindings,
+    prelude::*, //
 };
+use kernel::sync::Arc;
 
 /// A shared receive queue.
 pub trait Srq<D: Device>: Sized + Send + Sync {

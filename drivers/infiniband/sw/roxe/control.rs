@@ -18,12 +18,8 @@ use crate::{
     },
     prelude::*, //
 };
-use core::{
-    marker::PhantomData,
-    ops::RangeInclusive, //
-};
+use core::ops::RangeInclusive;
 use kernel::{
-    module::ModuleMetadata,
     seq_file::SeqFile,
     seq_print, //
 };
@@ -61,15 +57,14 @@ const PACING: &[(&CStr, Subject)] = &[
     (c"probability", Subject::Probability),
 ];
 
-/// A file of module `M`.
-struct DeviceFile<M> {
-    _module: PhantomData<fn() -> M>,
+/// A file of a device.
+struct DeviceFile {
     engine: Arc<Engine>,
     name: &'static CStr,
     subject: Subject,
 }
 
-impl<M> DeviceFile<M> {
+impl DeviceFile {
     /// Hands a decimal number to `set`, or says in the log what would have made sense.
     fn store_number(
         &self,
@@ -89,9 +84,7 @@ impl<M> DeviceFile<M> {
     }
 }
 
-impl<M: ModuleMetadata + 'static> File for DeviceFile<M> {
-    type Module = M;
-
+impl File for DeviceFile {
     fn show(&self, out: &SeqFile) {
         let engine = &self.engine;
         let number = match self.subject {
@@ -167,17 +160,12 @@ fn describe(qp: &Qp, out: &SeqFile) {
 }
 
 /// Creates the directories of a device. Their files hold the engine until they are dropped.
-fn create<M: ModuleMetadata + 'static>(
-    mut parent: Arc<Dir>,
-    engine: &Arc<Engine>,
-    name: &CStr,
-) -> Result<KVec<Arc<Dir>>> {
+fn create(mut parent: Arc<Dir>, engine: &Arc<Engine>, name: &CStr) -> Result<KVec<Arc<Dir>>> {
     let mut dirs = KVec::new();
     for (directory, files) in [(name, TOP), (c"pacing", PACING)] {
         let mut dir = Dir::new(directory, Some(parent));
         for &(name, subject) in files {
-            let file = DeviceFile::<M> {
-                _module: PhantomData,
+            let file = DeviceFile {
                 engine: engine.clone(),
                 name,
                 subject,

@@ -64,7 +64,6 @@ impl verbs::Device for Device {
 }
 
 impl rdma::Device for Device {
-    type Module = crate::Roxe;
     type Driver = Driver;
     type Context = verbs::context::Context;
     type Pd = verbs::pd::Pd;
@@ -118,7 +117,7 @@ impl rdma::Device for Device {
     }
 
     fn registered(driver: &Driver, this: &Arc<Self>) {
-        driver.debugfs.add::<Self::Module>(&this.engine);
+        driver.debugfs.add(&this.engine);
     }
 
     fn renamed(driver: &Driver) {

@@ -2,26 +2,22 @@
 
 //! What many files of the driver take from the crates below it.
 
-pub(crate) use kernel::{
-    prelude::*,
-    sync::{
-        atomic::{
-            Acquire,
-            Atomic,
-            Full,
-            Relaxed,
-            Release, //
-        },
-        new_mutex,
-        new_spinlock,
-        new_spinlock_irq,
-        Arc,
-        ArcBorrow,
-        Mutex,
-        SpinLockIrq, //
+pub(crate) use kernel::sync::{
+    atomic::{
+        Acquire,
+        Atomic,
+        Full,
+        Relaxed,
+        Release, //
     },
+    new_mutex,
+    new_spinlock,
+    Arc,
+    ArcBorrow,
+    Mutex, //
 };
 pub(crate) use roxe_kernel::{
+    prelude::*,
     rdma::{
         self,
         verbs as ib,
@@ -35,9 +31,11 @@ pub(crate) use roxe_kernel::{
         WrId, //
     },
     sync::{
+        new_spinlock_irq,
         peek,
         Bh,
         SpinLockBh,
+        SpinLockIrq,
         Table, //
     },
     system,

@@ -77,17 +77,20 @@ use self::{
 };
 use kernel::{
     prelude::*,
-    sync::{
-        rcu,
-        Arc, //
-    },
+    sync::Arc, //
 };
 use roxe_kernel::{
     misc,
-    module::Exclusion,
+    module::{
+        self,
+        Exclusion, //
+    },
     net::Registry,
     rdma::Registration,
-    sync::WorkQueue, //
+    sync::{
+        rcu_barrier,
+        WorkQueue, //
+    },
 };
 
 module! {
@@ -96,12 +99,6 @@ module! {
     description: "Software RoCEv2 driver",
     license: "GPL",
     alias: ["rdma-link-roxe"],
-    params: {
-        replace_rxe: bool {
-            default: false,
-            description: "Serve the link type rxe too, and keep rdma_rxe from loading",
-        },
-    },
 }
 
 /// What all devices share. It outlives them.
@@ -119,13 +116,13 @@ impl Drop for Driver {
     fn drop(&mut self) {
         self.pagers.shut_down();
         self.workers.shut_down();
-        rcu::rcu_barrier();
+        rcu_barrier();
     }
 }
 
 /// The fields are dropped in this order, so the link type `rxe` is free before rdma_rxe may load.
 struct Roxe {
-    _node: Pin<KBox<misc::Device<Node<Self>>>>,
+    _node: Pin<KBox<misc::Device<Node>>>,
     _registration: Registration<Device>,
     _without_rxe: Option<Pin<KBox<Exclusion>>>,
 }
@@ -142,7 +139,7 @@ fn exclude_rxe() -> Result<Pin<KBox<Exclusion>>> {
 
 impl kernel::Module for Roxe {
     fn init(_module: &'static ThisModule) -> Result<Self> {
-        let replace_rxe = module_parameters::replace_rxe.value();
+        let replace_rxe = module::replace_rxe();
         let without_rxe = replace_rxe.then(exclude_rxe).transpose()?;
         let scopes = Scopes::new()?;
         let mut registration = Registration::new(Driver {

@@ -41,7 +41,9 @@ class Check(Process):
     #: The report, once the run has ended, if it wrote one.
     report: dict[str, Any] | None = None
 
-    def __init__(self, *words: Word, prefix: Sequence[Word] = AS_NOBODY, verb: str = "check") -> None:
+    def __init__(
+        self, *words: Word, prefix: Sequence[Word] = AS_NOBODY, verb: str = "check"
+    ) -> None:
         self._undo = contextlib.ExitStack()
         self._report = self._undo.enter_context(public_directory()) / "report.json"
         super().__init__(*prefix, "roxe", verb, "--report", self._report, *words)

@@ -47,7 +47,9 @@ def test_the_nth_call_fails(rules, client):
 @same_host
 def test_calls_are_selected_by_size_and_by_peer(rules, client):
     ud, rc, peer = Qp(client, Type.UD).connect(), Qp(client), client.device.address()
-    rules.add("peer=192.0.2.1 errno=EIO", "size=1M- errno=ENOMEM", f"peer={peer} times=2 errno=EPERM")
+    rules.add(
+        "peer=192.0.2.1 errno=EIO", "size=1M- errno=ENOMEM", f"peer={peer} times=2 errno=EPERM"
+    )
     client.memory((1 << 20) - 1)
     with refused(errno.ENOMEM):
         client.memory(1 << 20)

@@ -12,7 +12,6 @@ use crate::{
 };
 use kernel::{
     fmt,
-    module::ModuleMetadata,
     str::CString, //
 };
 use roxe_kernel::debugfs::{
@@ -86,12 +85,12 @@ impl Directories {
     }
 
     /// Gives a device its files. As in any driver, it works without them if that fails.
-    pub(crate) fn add<M: ModuleMetadata + 'static>(&self, engine: &Arc<Engine>) {
+    pub(crate) fn add(&self, engine: &Arc<Engine>) {
         let (link, mut entries) = (&engine.port.link, self.entries.lock());
         let mut add = || -> Result {
             let entry = Entry {
                 link: link.clone(),
-                dirs: super::create::<M>(self.root.clone(), engine, Name::interim(link)?.get())?,
+                dirs: super::create(self.root.clone(), engine, Name::interim(link)?.get())?,
                 name: None,
                 added_as: Name::plain(link)?,
                 alias: None,

@@ -17,9 +17,7 @@ use crate::{
         Scopes, //
     },
 };
-use core::marker::PhantomData;
 use kernel::{
-    module::ModuleMetadata,
     new_poll_condvar,
     str::CString,
     sync::poll::PollCondVar,
@@ -38,10 +36,9 @@ use roxe_proto::faults;
 /// The longest read.
 const MAX_READ: usize = 4096;
 
-/// One open of the node of module `M`.
+/// One open of the node.
 #[pin_data]
-pub(crate) struct Node<M> {
-    _module: PhantomData<fn() -> M>,
+pub(crate) struct Node {
     scopes: Arc<Scopes>,
     /// Whoever has opened it. A more privileged process could be tricked into writing.
     owner: Arc<Process>,
@@ -129,13 +126,11 @@ impl<M> Node<M> {
     }
 }
 
-impl<M: ModuleMetadata + 'static> misc::File for Node<M> {
-    type Module = M;
+impl misc::File for Node {
     type Shared = Scopes;
 
     fn open(scopes: &Arc<Scopes>) -> Result<Pin<KBox<Self>>> {
         let node = try_pin_init!(Self {
-            _module: PhantomData,
             scopes: scopes.clone(),
             owner: Arc::new(Process::current()?, GFP_KERNEL_ACCOUNT)?,
             around: scopes.current(),

@@ -9,16 +9,13 @@ use super::{
     Place, //
 };
 use crate::prelude::*;
-use kernel::sync::barrier::{
-    smp_mb,
-    Full, //
-};
 use roxe_kernel::{
     mem::{
         Range,
         RangeMut, //
     },
-    net::Skb, //
+    net::Skb,
+    sync::smp_mb, //
 };
 use roxe_proto::{
     run::Atomic,
@@ -227,7 +224,7 @@ impl Accessor<'_> {
             let reason = Reason::Volatile;
             return Err(Denial { key, reason });
         }
-        smp_mb(Full);
+        smp_mb();
         Ok(())
     }
 }
