@@ -4,6 +4,7 @@
 #include <linux/io.h>
 #include <linux/libnvdimm.h>
 #include <linux/uaccess.h>
+#include <linux/unaligned.h>
 #include <linux/vmalloc.h>
 #include <rdma/ib_umem_odp.h>
 
@@ -13,9 +14,17 @@ void roxe_memcpy(void *to, const void *from, size_t len)
 	memcpy(to, from, len);
 }
 
-void roxe_memcpy_word(void *to, const void *from)
+/* Copies 8, 4, 2 or 1 bytes in one store. memcpy() may store them twice, or the last first. */
+void roxe_store_once(void *to, const void *from, size_t len)
 {
-	memcpy(to, from, sizeof(u64));
+	if (likely(len == sizeof(u64)))
+		WRITE_ONCE(*(u64 *)to, get_unaligned((const u64 *)from));
+	else if (len == sizeof(u32))
+		WRITE_ONCE(*(u32 *)to, get_unaligned((const u32 *)from));
+	else if (len == sizeof(u16))
+		WRITE_ONCE(*(u16 *)to, get_unaligned((const u16 *)from));
+	else
+		WRITE_ONCE(*(u8 *)to, *(const u8 *)from);
 }
 
 void *roxe_alloc_pages_exact(size_t size, gfp_t flags)

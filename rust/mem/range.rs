@@ -15,27 +15,40 @@ use kernel::sync::atomic::{
 /// The low bits of a page's address, which a page table may use for flags.
 const FLAGS: usize = 0xff;
 
-/// Copies as a device would: either side may change meanwhile, and the last bytes land last,
-/// because programs poll on them.
+/// Copies as a device would: after all earlier stores, and with the last bytes last, because
+/// programs poll on them. Either side may change meanwhile.
 ///
 /// # Safety
 ///
 /// `from` is readable and `to` is writable for `len` bytes.
 #[inline]
-unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
-    // SAFETY: By the safety requirements, since the parts add up to `len`. C makes the copies,
-    // and the kernel's memory model lets those race.
-    unsafe {
-        let Some(body @ 1..) = len.checked_sub(size_of::<u64>()) else {
-            return bindings::roxe_memcpy(to.cast(), from.cast(), len);
-        };
-        bindings::roxe_memcpy(to.cast(), from.cast(), body);
-        // Pairs with the program's read of the last bytes. On x86 it binds only the compiler,
-        // which does not reorder these calls.
-        if !cfg!(CONFIG_X86) {
-            compat::smp_wmb();
+unsafe fn place(to: *mut u8, from: *const u8, len: usize) {
+    const WORD: usize = size_of::<u64>();
+    /// On x86 stores land in order, aligned or not, and the compiler does not reorder calls.
+    const ORDERED: bool = cfg!(CONFIG_X86);
+
+    let mut done = 0;
+    while let Some(left @ 1..) = len.checked_sub(done) {
+        // SAFETY: By the safety requirements, since no part is longer than what is left. C makes
+        // the copies, and the kernel's memory model lets those race.
+        unsafe {
+            let (to, from) = (to.add(done), from.add(done));
+            let part = match left.checked_sub(WORD) {
+                Some(body @ 1..) => body,
+                Some(0) if ORDERED => WORD,
+                // The largest store that cannot land in pieces.
+                _ => 1 << (to as usize).trailing_zeros().min(left.ilog2()),
+            };
+            // Pairs with the program's read of the bytes that it polls on.
+            if !ORDERED {
+                compat::smp_wmb();
+            }
+            match left > WORD {
+                true => bindings::roxe_memcpy(to.cast(), from.cast(), part),
+                false => bindings::roxe_store_once(to.cast(), from.cast(), part),
+            }
+            done = done.wrapping_add(part);
         }
-        bindings::roxe_memcpy_word(to.add(body).cast(), from.add(body).cast());
     }
 }
 
@@ -149,20 +162,26 @@ impl<'a> Range<'a> {
         Some((address as *mut u8, len))
     }
 
-    /// Copies the whole range to `to`.
+    /// Has `copy` take each piece of the range to its place from `to` on.
+    #[inline]
+    fn copy_pieces(mut self, mut to: *mut u8, copy: impl Fn(*mut u8, *const u8, usize)) {
+        while let Some((from, len)) = self.take_piece(usize::MAX) {
+            copy(to, from, len);
+            to = to.wrapping_add(len);
+        }
+    }
+
+    /// Copies the whole range to `to`, in no particular order.
     ///
     /// # Safety
     ///
     /// `to` is writable for [`Self::len`] bytes.
     #[inline]
-    pub(crate) unsafe fn copy_to_raw(mut self, mut to: *mut u8) {
-        while let Some((from, len)) = self.take_piece(usize::MAX) {
-            // SAFETY: `from` is readable by the invariant, and the pieces add up to the length.
-            unsafe {
-                copy(to, from, len);
-                to = to.add(len);
-            }
-        }
+    pub(crate) unsafe fn copy_to_raw(self, to: *mut u8) {
+        // SAFETY: Each piece is readable by the invariant, and they add up to the length.
+        self.copy_pieces(to, |to, from, len| unsafe {
+            bindings::roxe_memcpy(to.cast(), from.cast(), len)
+        });
     }
 
     /// Fills `buffer` from the start of the range, or returns `None` if the range is shorter.
@@ -215,8 +234,9 @@ impl<'a> RangeMut<'a> {
     pub fn write(&self, offset: usize, mut source: Range<'_>) -> Option<()> {
         let mut target = self.0.slice(offset, source.len)?;
         while let Some((to, len)) = target.take_piece(usize::MAX) {
-            // SAFETY: `to` is writable for `len` bytes by the invariant.
-            unsafe { source.take_front(len).copy_to_raw(to) };
+            let front = source.take_front(len);
+            // SAFETY: By the invariants each piece is readable, and `to` is writable for all.
+            front.copy_pieces(to, |to, from, len| unsafe { place(to, from, len) });
         }
         Some(())
     }
@@ -240,7 +260,7 @@ impl<'a> RangeMut<'a> {
     }
 }
 
-/// Eight bytes of a [`RangeMut`] for atomic operations, each fully ordered.
+/// Eight bytes of a [`RangeMut`] for atomic operations, which are fully ordered if they store.
 ///
 /// # Invariants
 ///
