@@ -11,8 +11,8 @@ CLANG = $(shell grep -qsx CONFIG_CC_IS_CLANG=y '$(KDIR)/.config' && echo LLVM=1)
 
 BUILD_COMMAND = CARGO_TARGET_DIR=build scripts/cargo build --release
 
-.PHONY: all modules command install uninstall deb run test test-install stress lint bench docs \
-	clean distclean help
+.PHONY: all modules command install uninstall deb run test test-install test-matrix stress \
+	lint bench docs clean distclean help
 
 # The module is of use without the command, so missing packages (125) are only reported.
 all: modules ## build the module, and the roxe command if its packages are installed
@@ -45,6 +45,9 @@ test: ## set everything up, then run lint and the tests; PARTS=all is for a rele
 
 test-install: ## test each way of installing, in clean roots that are then booted
 	@tools/testing/install/run $(ARGS)
+
+test-matrix: ## test each supported kernel, suite and architecture; ARGS=--help for fewer
+	@scripts/test-matrix $(ARGS)
 
 stress: ## run the long stress tests on both kernels, and the fuzzers; ARGS=--help for less
 	@scripts/stress $(ARGS)

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import virtiofs
 from job import JOB, write_initrd, write_job, write_modules
@@ -25,10 +26,31 @@ NICS = {
     "e1000e": ("e1000e", "e1000e"),
 }
 
+
+class Board(NamedTuple):
+    """What QEMU and the kernel are told on one architecture."""
+
+    machine: str
+    emulated_cpu: str
+    kernel_options: str
+
+
+BOARDS = {
+    # `rep movsb` and a fifth level of page tables are slow under emulation.
+    "x86_64": Board(
+        "q35,sata=off,smbus=off,i8042=off",
+        "max,-erms,-fsrm,-la57",
+        "console=ttyS0 tsc=reliable no_timer_check",
+    ),
+    # This CPU has 16 KiB pages, but no pointer authentication, which is slow too.
+    "aarch64": Board("virt,gic-version=max", "cortex-a76", "console=ttyAMA0"),
+}
+
 # The first line of anything that a healthy kernel never prints.
 REPORT = re.compile(
     r"^\[ *\d+\.\d+\] (?:"
     r"-+\[ cut here \]|WARNING:|BUG[: ]|kernel BUG|Oops|general protection fault|Kernel panic"
+    r"|Unable to handle kernel|Internal error:"
     r"|UBSAN:|rust_kernel: panicked|watchdog: BUG|rcu: INFO:|INFO: (?:task|rcu|trying to register)"
     r"|kmemleak: \d+ new suspected|unregister_netdevice: waiting|watchdog: .*hard LOCKUP)",
     re.MULTILINE,
@@ -39,6 +61,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("root", "checkout", "directory", "cpus", "memory", "listen", "connect"):
         parser.add_argument(f"--{name}")
+    parser.add_argument("--machine", choices=BOARDS)
     parser.add_argument("--nic", action="append", default=[])
     parser.add_argument("--capture")
     parser.add_argument("--nvdimm", type=Path)
@@ -101,20 +124,19 @@ def link(args: argparse.Namespace) -> list[str]:
 
 def machine(args: argparse.Namespace) -> list[str]:
     """Return the QEMU command for the machine and its file systems."""
+    board = BOARDS[args.machine]
     kernel_options = (
-        "console=ttyS0 loglevel=5 printk.time=1 oops=panic panic=-1 sysrq_always_enabled"
-        " log_buf_len=4M nokaslr mitigations=off tsc=reliable no_timer_check"
-        " rcupdate.rcu_expedited=1"
+        f"{board.kernel_options} loglevel=5 printk.time=1 oops=panic panic=-1 sysrq_always_enabled"
+        " log_buf_len=4M nokaslr mitigations=off rcupdate.rcu_expedited=1"
     )
     if args.kvm:
         cpu = ["-accel", "kvm", "-cpu", "host"]
     else:
-        # `rep movsb` and a fifth level of page tables are slow under emulation.
-        cpu = ["-cpu", "max,-erms,-fsrm,-la57"]
+        cpu = ["-cpu", board.emulated_cpu]
         cpu += ["-icount", "shift=0"] if args.icount else ["-accel", "tcg,thread=multi"]
     command = [
-        *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot", *cpu),
-        *("-machine", "q35,sata=off,smbus=off,i8042=off", "-smp", args.cpus, "-m", args.memory),
+        *(f"qemu-system-{args.machine}", "-nodefaults", "-display", "none", "-no-reboot", *cpu),
+        *("-machine", board.machine, "-smp", args.cpus, "-m", args.memory),
         *("-kernel", str(args.kernel / "vmlinuz"), "-append", kernel_options),
         *("-initrd", str(write_initrd(args.kernel))),
         *("-chardev", f"file,id=console,path={JOB}/console,input-path={CONSOLE_INPUT}"),
@@ -155,7 +177,8 @@ class Guest:
             ((JOB / "stderr").open("rb"), sys.stderr.buffer),
         ]
         command = machine(args)
-        command += ["-chardev", f"socket,id=monitor,fd={monitor.fileno()}", "-mon", "monitor"]
+        command += ["-chardev", f"socket,id=monitor,fd={monitor.fileno()}"]
+        command += ["-monitor", "chardev:monitor"]
         if terminal:
             command += ["-chardev", "stdio,id=in,signal=off", "-device", "virtconsole,chardev=in"]
         else:

@@ -7,11 +7,6 @@ shopt -s inherit_errexit
 
 checkout=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
 cache=$(realpath -m "${ROXE_CACHE:-${XDG_CACHE_HOME:-${HOME:-/root}/.cache}/roxe}")
-root=$cache/root
-
-# The kernel series that roxe is written for.
-# shellcheck disable=SC2034
-series=7.3
 
 # Kbuild cannot take a path with a space or a comma, so the build root also
 # shows the checkout and the cache under these names.
@@ -37,8 +32,8 @@ digest() {
 	sha256sum | cut -c1-16
 }
 
-# Build output of this checkout, relative to the cache.
-output=build/$(digest <<<"$checkout")
+# shellcheck source=scripts/lib/platform.sh
+. "$checkout/scripts/lib/platform.sh"
 
 # locked NAME COMMAND...: runs the command while no one else holds NAME.
 locked() {
@@ -94,7 +89,7 @@ sandbox=(
 in_root() {
 	# In pieces, so that a checkout under /usr/src or /var/lib can be mounted too.
 	local dir system=()
-	for dir in "$root"/{etc,usr/{bin,sbin,include,lib*,share,src/*,local/{bin,lib}},var/lib/*}; do
+	for dir in "$root"/{etc,usr/{*-linux-gnu,bin,sbin,include,lib*,share,src/*,local/{bin,lib}},var/lib/*}; do
 		system+=(--ro-bind-try "$dir" "${dir#"$root"}")
 	done
 	"${in_root_exec[@]}" bwrap "${system[@]}" \

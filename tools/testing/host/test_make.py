@@ -43,8 +43,7 @@ def kdir(tmp_path):
         (".config", None, "is not built; configure"),
         ("Module.symvers", None, "no Module.symvers; run"),
         ("rust/libkernel.rmeta", None, "no Rust metadata .*; install"),
-        (RELEASE, ('"7.3', '"6.12'), "Linux 6.12.* is not supported; use a 7.3"),
-        (RELEASE, ('"7.3', '"7.30'), "Linux 7.30.* is not supported"),
+        (RELEASE, ('"', '"6.12.'), "Linux 6.12.* is not supported; use 7.2 or later"),
         (".config", ("CONFIG_RUST=y", ""), "without CONFIG_RUST; use"),
         (".config", ("CONFIG_INFINIBAND_ON_DEMAND_PAGING=y", ""), "without .*PAGING; use"),
         (".config", ("CONFIG_RUST=y", "CONFIG_RUST=y\nCONFIG_PREEMPT_RT=y"), "PREEMPT_RT.*; use"),
@@ -57,6 +56,20 @@ def test_an_unsuitable_kernel(kdir, name, edit, message):
     else:
         (kdir / name).unlink()
     assert re.search(message, refusal("make", f"KDIR={kdir}"))
+
+
+def test_a_kernel_newer_than_any_tested_is_tried_with_a_warning(kdir):
+    (kdir / RELEASE).write_text('#define UTS_RELEASE "7.30.1"\n')
+    (kdir / "Makefile").write_text("modules:\n\t@echo building $(M); false\n")
+    result = subprocess.run(["make", f"KDIR={kdir}"], cwd=CHECKOUT, capture_output=True, text=True)
+    assert "warning: roxe is not tested on Linux 7.30.1" in result.stderr
+    assert f"building {CHECKOUT}" in result.stdout
+
+
+def test_dkms_skips_the_kernels_that_make_refuses():
+    settings = (CHECKOUT / "debian/roxe-dkms.dkms").read_text()
+    (oldest,) = re.findall(r'KERNEL_MIN="(.*)"', settings)
+    assert f"use {oldest} or later" in refusal("scripts/check-kernel", "--release", "6.12")
 
 
 @pytest.mark.parametrize(
@@ -102,7 +115,7 @@ def test_distclean_removes_all_that_the_scripts_keep_and_nothing_else(tmp_path):
     kept = set(re.findall(r"\$(?:root_)?cache/([a-z]+)", scripts))
     assert "kernel" in kept
     # Removing the root needs subordinate ids, which a user does not have in here.
-    for name in kept - {"root"} | {"unrelated"}:
+    for name in kept - {"root"} | {"kernel-arm64-16k", "unrelated"}:
         (tmp_path / name).mkdir()
     subprocess.run(["make", "distclean", f"ROXE_CACHE={tmp_path}"], cwd=CHECKOUT, check=True)
     assert os.listdir(tmp_path) == ["unrelated"]

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
 """Two guests talk through real NIC drivers, and QEMU records the cables.
 
-The first guest has roxe. The second has roxe, and then rxe.
+The first guest has roxe. The second has roxe, and then rxe. ROXE_ARCH and ROXE_LINUX choose
+only the first.
 """
 
 import contextlib
@@ -111,6 +112,7 @@ def guests(captures):
         pair = []
         for role, capture in (("listen", str(captures)), ("connect", "")):
             env = {"ROXE_VM_LINK": f"{role}:{captures}/cable", "ROXE_VM_NICS": ",".join(NICS)}
+            env |= {"ROXE_ARCH": "", "ROXE_LINUX": ""} if pair else {}
             pair.append(Guest(len(pair) + 1, ROXE_VM_CAPTURE=capture, **env))
             stack.callback(pair[-1].close)
         on_both(pair, set_up)

@@ -112,7 +112,7 @@ fn parse<'a>(words: impl Iterator<Item = &'a [u8]>) -> Option<(u64, Settings)> {
     Some((seed?, Settings { abort, device }))
 }
 
-impl<M> Node<M> {
+impl Node {
     fn write_rules(&self, own: Option<&Arc<Scope>>, text: Result<&[u8]>) -> Result {
         if let Some(scope) = own.or(self.around.as_ref()) {
             return scope.write(text);
