@@ -46,7 +46,7 @@ pub(super) fn notify(turn: &Turn<'_>, wire: &mut Wire, packet: &Packet, path: Op
         followed: false,
     };
     // It is of use only now, so it waits behind nothing of the QP's.
-    let (sent, _) = Transmitter::new(turn, &mut Wire::default()).send(&cnp);
+    let (sent, _) = Transmitter::new(turn).send(&mut Wire::default(), &cnp);
     turn.stats.add(Counter::CnpSent, sent);
 }
 

@@ -366,14 +366,14 @@ impl RecvSide {
             return Ok(());
         }
 
-        let mut wire = Transmitter::new(turn, &mut self.packets.wire);
+        let mut transmitter = Transmitter::new(turn);
         let mut transmit = || loop {
             let allowed = self.responder.allowance(|| Time(system::now()));
             let allowed = allowed
                 .map_err(|until| turn.wake_at(until))
                 .map_err(|()| Stop::Netdev)?;
             let most = turn
-                .limit(Route::Packets, self.mtu, &wire.wire)
+                .limit(Route::Packets, self.mtu, &self.packets.wire)
                 .packets
                 .min(allowed);
             let Some((response, payload)) = self.next_response(turn, most)? else {
@@ -387,12 +387,13 @@ impl RecvSide {
                 size: 0,
                 followed: self.responder.pending_replies() > 1,
             };
-            let (sent, result) = turn.transmit(&mut wire, &departure);
+            let (sent, result) =
+                turn.transmit(&mut transmitter, &mut self.packets.wire, &departure);
             self.responder.sent(&response, sent);
             result?;
         };
         let result = transmit();
-        self.packets.wire = wire.finish();
+        transmitter.finish(&mut self.packets.wire);
         qp.replies_due
             .store(self.responder.pending_replies(), Relaxed);
         result

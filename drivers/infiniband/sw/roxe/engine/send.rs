@@ -272,9 +272,9 @@ impl SendSide {
         }
         if matches!(qp.state(), State::Rts | State::Sqd) {
             self.look_again(turn);
-            let mut wire = Transmitter::new(turn, &mut self.packets.wire);
-            Err(stop) = self.send(turn, peer, &mut wire);
-            self.packets.wire = wire.finish();
+            let mut transmitter = Transmitter::new(turn);
+            Err(stop) = self.send(turn, peer, &mut transmitter);
+            transmitter.finish(&mut self.packets.wire);
             // The fault gets the QP its next turn. Until then, a deadline could only spin.
             if stop != Stop::Page {
                 let deadline = self.requester.deadline(&mut self.requests.host(turn));
@@ -317,7 +317,7 @@ impl SendSide {
         &mut self,
         turn: &Turn<'a>,
         peer: &mut Peer<'a>,
-        wire: &mut Transmitter<'_, Turn<'a>>,
+        transmitter: &mut Transmitter<'_, Turn<'a>>,
     ) -> Result<core::convert::Infallible, Stop> {
         self.packets.backlog.replay(turn, |packet, payload| {
             let mut host = self.requests.host_for(turn, payload);
@@ -336,7 +336,7 @@ impl SendSide {
         }
 
         loop {
-            let limit = turn.limit(self.route, self.mtu, &wire.wire);
+            let limit = turn.limit(self.route, self.mtu, &self.packets.wire);
             match self.requester.poll(&mut self.requests.host(turn), limit) {
                 Step::Wait(Wait::Idle) if self.requests.injection.is_some() => {
                     self.inject(turn, peer)?
@@ -344,7 +344,7 @@ impl SendSide {
                 Step::Wait(wait) => return Err(Stop::Requester(wait)),
                 _ if turn.is_over() => return Err(Stop::Worker),
                 Step::Again => turn.spend(1, 0),
-                Step::Send(outgoing) => self.send_run(turn, &outgoing, peer, wire)?,
+                Step::Send(outgoing) => self.send_run(turn, &outgoing, peer, transmitter)?,
             }
         }
     }
@@ -354,7 +354,7 @@ impl SendSide {
         turn: &Turn<'a>,
         outgoing: &Outgoing,
         peer: &mut Peer<'a>,
-        wire: &mut Transmitter<'_, Turn<'a>>,
+        transmitter: &mut Transmitter<'_, Turn<'a>>,
     ) -> Result<(), Stop> {
         let (qp, index, run) = (turn.qp, outgoing.index, outgoing.run);
         let fetched = &self.requests.fetched;
@@ -437,7 +437,7 @@ impl SendSide {
             size: fetched.get(index).map_or(0, |wqe| wqe.request.len),
             followed: !run.last || qp.queues.sq.posted_since(index) > 1,
         };
-        let (sent, result) = turn.transmit(wire, &departure);
+        let (sent, result) = turn.transmit(transmitter, &mut self.packets.wire, &departure);
         self.sent(turn, outgoing, sent);
         if result == Err(Stop::Netdev) {
             self.requester.blocked();

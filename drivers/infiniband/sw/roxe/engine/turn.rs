@@ -287,10 +287,11 @@ impl<'a> Turn<'a> {
     /// stopped the rest.
     pub(super) fn transmit(
         &self,
-        wire: &mut Transmitter<'_, Self>,
+        transmitter: &mut Transmitter<'_, Self>,
+        wire: &mut Wire,
         run: &Departure<'_>,
     ) -> (u32, Result<(), Stop>) {
-        let (gone, result) = wire.send(run);
+        let (gone, result) = transmitter.send(wire, run);
         self.spend(gone.max(1), run.mtu.span(gone).min(run.packet.run.len));
         let stop = |stall| match stall {
             Stall::Netdev => Stop::Netdev,

@@ -77,7 +77,7 @@ impl Backoff {
     }
 }
 
-/// What one side of a QP keeps between its transmitters.
+/// What one side of a QP keeps between its transmitters, and lends to each of their calls.
 #[derive(Default)]
 pub(crate) struct Wire {
     /// A QP has none until its packets are meant to leave the device.
@@ -114,49 +114,50 @@ pub(crate) struct Departure<'a> {
 /// Sends the runs of one side of a QP, while that holds its lock.
 pub(crate) struct Transmitter<'a, S> {
     qp: &'a S,
-    pub(crate) wire: Wire,
     batch: Option<Batch>,
 }
 
 impl<'a, S: Sender> Transmitter<'a, S> {
-    /// Takes `wire` until [`Self::finish`].
     #[inline]
-    pub(crate) fn new(qp: &'a S, wire: &mut Wire) -> Self {
-        let (wire, batch) = (core::mem::take(wire), None);
-        Self { qp, wire, batch }
+    pub(crate) fn new(qp: &'a S) -> Self {
+        Self { qp, batch: None }
     }
 
     /// Sends a run as packets. Returns how many are gone, sent or lost, and what stopped the rest.
     ///
     /// The last of a run that is followed may wait for [`Self::finish`].
-    pub(crate) fn send(&mut self, run: &Departure<'_>) -> (u32, Result<(), Stall>) {
+    pub(crate) fn send(
+        &mut self,
+        wire: &mut Wire,
+        run: &Departure<'_>,
+    ) -> (u32, Result<(), Stall>) {
         let mut gone = 0;
         let result = self
-            .make_room(run.packet)
-            .and_then(|()| self.write_run(run, &mut gone));
+            .make_room(wire, run.packet)
+            .and_then(|()| self.write_run(wire, run, &mut gone));
         (gone, result)
     }
 
     #[inline]
-    fn make_room(&mut self, packet: &Packet) -> Result<(), Stall> {
-        let until = self.wire.backoff.until;
+    fn make_room(&mut self, wire: &mut Wire, packet: &Packet) -> Result<(), Stall> {
+        let until = wire.backoff.until;
         if until != Time(0) && Time(system::now()) < until {
             self.qp.wake_at(until);
             return Err(Stall::Netdev);
         }
-        self.wire.backoff.until = Time(0);
+        wire.backoff.until = Time(0);
 
         let open = self
             .batch
             .as_ref()
             .map_or(0, |open| open.layout.size().into());
-        let Some(outlet) = &self.wire.outlet else {
+        let Some(outlet) = &wire.outlet else {
             return Ok(());
         };
         if open > 0 && packet.run.len.saturating_add(open) > outlet.batch() {
-            self.dispatch(0)?;
+            self.dispatch(wire, 0)?;
         }
-        let outlet = self.wire.outlet.as_ref();
+        let outlet = wire.outlet.as_ref();
         let Some((outlet, since)) =
             outlet.and_then(|outlet| Some((outlet, outlet.is_full(packet.run.len > 0)?)))
         else {
@@ -172,27 +173,31 @@ impl<'a, S: Sender> Transmitter<'a, S> {
         Err(Stall::Netdev)
     }
 
-    /// Sends what waits for more, and returns the state to start the next transmitter with.
+    /// Sends what waits for more.
     #[inline]
-    pub(crate) fn finish(&mut self) -> Wire {
+    pub(crate) fn finish(&mut self, wire: &mut Wire) {
         if self.batch.is_some() {
             // A stall gets the QP a turn, which is all that the runs still to come need.
-            let _ = self.dispatch(0);
+            let _ = self.dispatch(wire, 0);
         }
-        core::mem::take(&mut self.wire)
     }
 
-    fn write_run(&mut self, run: &Departure<'_>, gone: &mut u32) -> Result<(), Stall> {
+    fn write_run(
+        &mut self,
+        wire: &mut Wire,
+        run: &Departure<'_>,
+        gone: &mut u32,
+    ) -> Result<(), Stall> {
         let (whole, purpose) = (run.packet.run, self.purpose(run));
         // Sends the batch, which holds the run's packets from `gone` up to `end`.
-        let mut dispatch = |this: &mut Self, end: u32| {
-            this.dispatch(end.saturating_sub(*gone))?;
+        let mut dispatch = |this: &mut Self, wire: &mut Wire, end: u32| {
+            this.dispatch(wire, end.saturating_sub(*gone))?;
             *gone = end;
             Ok(())
         };
         let diverges = |open: &Batch| purpose != open.purpose || !open.path.is_beside(run.path);
         if self.batch.as_ref().is_some_and(diverges) {
-            dispatch(self, 0)?;
+            dispatch(self, wire, 0)?;
         }
 
         let (mut packet, mut next) = (*run.packet, 0);
@@ -201,30 +206,27 @@ impl<'a, S: Sender> Transmitter<'a, S> {
             packet.run = whole.slice(first, 1, run.mtu);
             let has_room = |open: &Batch| open.has_room_for(&packet);
             if !self.batch.as_ref().is_some_and(has_room) {
-                dispatch(self, first)?;
+                dispatch(self, wire, first)?;
                 let left = whole.packets.saturating_sub(first);
                 self.batch = Batch::new(run.path, purpose, &packet, left);
             }
             let (written, result) = self.fill(run, &packet, first);
             next = first.saturating_add(written);
             if let Err(unwritten) = result {
-                dispatch(self, next)?;
+                dispatch(self, wire, next)?;
                 match unwritten {
                     Unwritten::NoPayload => return Err(Stall::Payload),
-                    Unwritten::NoMemory => self.not_sent(Undelivered::Full, 1, 1)?,
+                    Unwritten::NoMemory => self.not_sent(wire, Undelivered::Full, 1, 1)?,
                 }
                 next = next.saturating_add(1);
-                dispatch(self, next)?;
+                dispatch(self, wire, next)?;
             }
         }
         // Only packets of this run can be kept if the queue refuses the batch.
         let open = self.batch.as_ref().map_or(0, |open| open.layout.size());
         let large = |outlet: &Outlet| u32::from(open) > outlet.batch() / 4;
-        if !run.followed
-            || purpose != Purpose::Several
-            || self.wire.outlet.as_ref().is_some_and(large)
-        {
-            return dispatch(self, whole.packets);
+        if !run.followed || purpose != Purpose::Several || wire.outlet.as_ref().is_some_and(large) {
+            return dispatch(self, wire, whole.packets);
         }
         *gone = whole.packets;
         Ok(())
@@ -270,7 +272,7 @@ impl<'a, S: Sender> Transmitter<'a, S> {
     }
 
     /// Sends the batch, if there is one. After an error, the caller sends its last `own` again.
-    fn dispatch(&mut self, own: u32) -> Result<(), Stall> {
+    fn dispatch(&mut self, wire: &mut Wire, own: u32) -> Result<(), Stall> {
         let Some(batch) = self.batch.take().filter(|batch| batch.layout.packets() > 0) else {
             return Ok(());
         };
@@ -280,8 +282,7 @@ impl<'a, S: Sender> Transmitter<'a, S> {
             // A rule that holds packets back stands for the network, and not for a queue of ours.
             Purpose::Hooked(op, size) => qp.hook(&path, op, size, frame),
             _ => {
-                self.wire
-                    .outlet
+                wire.outlet
                     .as_ref()
                     .inspect(|outlet| frame.charge(&outlet.0));
                 qp.port().emit(&path, frame, qp.bh())
@@ -289,9 +290,9 @@ impl<'a, S: Sender> Transmitter<'a, S> {
         });
         let packets = layout.packets().into();
         if let Err(reason) = result {
-            return self.not_sent(reason, packets, own);
+            return self.not_sent(wire, reason, packets, own);
         }
-        self.wire.backoff.tries = 0;
+        wire.backoff.tries = 0;
         qp.stats()
             .volume(Direction::Out, packets, layout.wire_len());
         Ok(())
@@ -299,9 +300,15 @@ impl<'a, S: Sender> Transmitter<'a, S> {
 
     /// Counts `packets` as lost, but for the last `own` of them if a full queue can be waited out.
     #[cold]
-    fn not_sent(&mut self, reason: Undelivered, packets: u32, own: u32) -> Result<(), Stall> {
+    fn not_sent(
+        &self,
+        wire: &mut Wire,
+        reason: Undelivered,
+        packets: u32,
+        own: u32,
+    ) -> Result<(), Stall> {
         let stats = self.qp.stats();
-        if reason != Undelivered::Full || !self.wire.backoff.start(Time(system::now())) {
+        if reason != Undelivered::Full || !wire.backoff.start(Time(system::now())) {
             count_unsent(stats, reason, packets);
             return Ok(());
         }
@@ -309,8 +316,8 @@ impl<'a, S: Sender> Transmitter<'a, S> {
             count_unsent(stats, reason, packets.saturating_sub(own));
         }
         stats.add(Counter::TxStalls, 1);
-        self.wire.outlet.as_ref().inspect(|outlet| outlet.shrink());
-        self.qp.wake_at(self.wire.backoff.until);
+        wire.outlet.as_ref().inspect(|outlet| outlet.shrink());
+        self.qp.wake_at(wire.backoff.until);
         Err(Stall::Netdev)
     }
 }
