@@ -332,11 +332,6 @@ impl Sends {
         Err(Unknown)
     }
 
-    /// Returns whether the requester has seen a request.
-    pub(crate) fn has_started(&self, index: u32) -> bool {
-        is_before(index, self.started)
-    }
-
     /// Starts the next request, or returns until when it waits, if it has been admitted.
     pub(crate) fn start(&mut self, checks: &Checks) -> Result<(), Option<Time>> {
         let (index, now) = (self.started, Time(system::now()));

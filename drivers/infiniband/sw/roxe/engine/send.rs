@@ -300,8 +300,8 @@ impl SendSide {
     }
 
     fn flush(&mut self, turn: &Turn<'_>) -> Stop {
-        (self.packets.backlog, self.draining, self.requests.injection) = Default::default();
-        self.packets.early = None;
+        (self.packets.backlog, self.packets.early, self.draining) = Default::default();
+        self.requests.end_injection();
         turn.qp.stop_collecting();
         while self.requester.flush(&mut self.requests.host(turn)) {
             turn.spend(1, 0);
@@ -510,7 +510,7 @@ impl SendSide {
                 return Ok(());
             }
         }
-        self.requests.injection = None;
+        self.requests.end_injection();
         Ok(())
     }
 }

@@ -8,7 +8,10 @@ use super::{
     State, //
 };
 use crate::{
-    checks::Subject,
+    checks::{
+        Checks,
+        Subject, //
+    },
     faults::{
         Hooks,
         ScopeRules,
@@ -352,9 +355,8 @@ impl<'a> Turn<'a> {
     /// Does what is due. The caller holds no lock.
     #[inline]
     fn finish(&self) {
-        // The QP's own requests have claimed what they accessed.
         if let Some(checks) = &self.qp.checks {
-            checks.accessed(&self.memory(self.qp.domain), Subject::peer());
+            self.report_accesses(checks);
         }
         if let Some(missing) = self.misses.finish(self.bh) {
             self.page_in(missing);
@@ -362,6 +364,12 @@ impl<'a> Turn<'a> {
         if self.due.get() != 0 {
             self.notify();
         }
+    }
+
+    /// The QP's own requests have claimed what they accessed, so the rest is its peer's.
+    #[cold]
+    fn report_accesses(&self, checks: &Checks) {
+        checks.accessed(&self.memory(self.qp.domain), Subject::peer());
     }
 
     /// Has a worker fault pages in, and then give the QP a turn.

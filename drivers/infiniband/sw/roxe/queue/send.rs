@@ -52,6 +52,8 @@ pub(crate) struct SendWqe {
     pub(crate) wr_id: WrId,
     pub(crate) opcode: Opcode,
     pub(crate) signaled: bool,
+    /// Whether the requester may see it. A fault rule or a check may hold it back.
+    pub(crate) started: bool,
     pub(crate) request: Request,
     /// On UD, where it goes.
     pub(crate) path: Option<Path>,
@@ -90,6 +92,7 @@ impl Draft {
             wr_id: self.wr_id,
             opcode: self.posted.opcode,
             signaled: self.posted.flags.has(Flags::SIGNALED),
+            started: false,
             request: request.unwrap_or_else(Request::invalid),
             path: self.path,
             buffer: self.buffer.unwrap_or(Buffer::Sges(0)),
@@ -309,6 +312,13 @@ impl Fetched {
     pub(crate) fn get(&self, index: u32) -> Option<&SendWqe> {
         let held = index.wrapping_sub(self.oldest) < self.next.wrapping_sub(self.oldest);
         self.wqes.head(index).filter(|_| held)
+    }
+
+    /// Shows a request that has been fetched to the requester.
+    pub(crate) fn start(&mut self, index: u32) {
+        if let Some(wqe) = self.wqes.head_mut(index) {
+            wqe.started = true;
+        }
     }
 
     /// Returns whether a request waits to be fetched, and there is room for it.

@@ -65,6 +65,10 @@ impl<H: Clone> Store<H> {
         self.heads.get((index & self.shape.capacity) as usize)
     }
 
+    pub(super) fn head_mut(&mut self, index: u32) -> Option<&mut H> {
+        self.heads.get_mut((index & self.shape.capacity) as usize)
+    }
+
     pub(super) fn get(&self, index: u32) -> Option<SlotRef<'_, H>> {
         let slot = (index & self.shape.capacity) as usize;
         Some(Slot {

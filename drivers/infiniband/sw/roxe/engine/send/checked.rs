@@ -53,7 +53,7 @@ impl Checked<'_> {
     pub(super) fn admit(&mut self, turn: &Turn<'_>) -> Result<(), Stop> {
         let (queues, memory) = (&turn.qp.queues, turn.memory(turn.qp.domain));
         while let Some(index) = self.sends.to_admit(&queues.sq) {
-            if self.fetched.get(index).is_none() {
+            if self.fetched.get(index).is_none() && self.fetched.can_fetch(&queues.sq) {
                 super::host::fetch(turn, self.fetched, self.qkey);
             }
             let Some(wqe) = self.fetched.get(index) else {

@@ -63,6 +63,13 @@ impl Requests {
         })
     }
 
+    /// Lets the requester see the request that a fault rule has hit, if there is one.
+    pub(super) fn end_injection(&mut self) {
+        if let Some(injection) = self.injection.take() {
+            self.fetched.start(injection.index);
+        }
+    }
+
     pub(super) fn host<'a>(&'a mut self, turn: &'a Turn<'a>) -> Host<'a> {
         self.host_for(turn, &Payload::NONE)
     }
@@ -80,17 +87,13 @@ impl Requests {
     }
 }
 
-/// Copies and validates the next request, if there is one.
-#[inline]
+/// Copies and validates the next request, after [`Fetched::can_fetch`].
 pub(super) fn fetch<'a>(
     turn: &Turn<'_>,
     fetched: &'a mut Fetched,
     qkey: u32,
 ) -> Option<&'a SendWqe> {
     let qp = turn.qp;
-    if !fetched.can_fetch(&qp.queues.sq) {
-        return None;
-    }
     let sender = Sender {
         service: qp.service,
         number: qp.number,
@@ -104,9 +107,12 @@ pub(super) fn fetch<'a>(
 }
 
 impl Host<'_> {
-    /// Returns a request that the requester has not seen yet.
+    /// Returns a request that has been posted and that the requester has not seen yet, if it may.
     fn start(&mut self, index: u32) -> Option<Request> {
         let (turn, qp, requests) = (self.turn, self.turn.qp, &mut *self.requests);
+        if requests.injection.is_some() {
+            return None;
+        }
         let wqe = match requests
             .checked(turn)
             .map(|mut checked| checked.start(turn, index))
@@ -122,7 +128,9 @@ impl Host<'_> {
                     .hooks
                     .request(turn, index, &wqe.request, wqe.path.as_ref());
         }
-        requests.injection.is_none().then_some(wqe.request)
+        let request = requests.injection.is_none().then_some(wqe.request)?;
+        requests.fetched.start(index);
+        Some(request)
     }
 
     fn scatter(
@@ -144,15 +152,11 @@ impl Host<'_> {
 impl requester::Host for Host<'_> {
     #[inline]
     fn request(&mut self, index: u32) -> Option<Request> {
-        let hidden = self.requests.injection.as_ref().map(|hit| hit.index);
-        let started = self
-            .requests
-            .sends
-            .as_ref()
-            .is_none_or(|sends| sends.has_started(index));
-        match self.requests.fetched.get(index).filter(|_| started) {
-            Some(wqe) => (hidden != Some(index)).then_some(wqe.request),
-            None => self.start(index),
+        let fetched = &self.requests.fetched;
+        match fetched.get(index) {
+            Some(wqe) if wqe.started => Some(wqe.request),
+            None if !fetched.can_fetch(&self.turn.qp.queues.sq) => None,
+            _ => self.start(index),
         }
     }
 
