@@ -27,7 +27,10 @@ pub use self::{
         LOOPBACK, //
     },
     foreign::is_foreign,
-    frame::Frame,
+    frame::{
+        Frame,
+        Offload, //
+    },
     port::{
         Port,
         Undelivered, //

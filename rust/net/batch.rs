@@ -103,21 +103,13 @@ unsafe fn distrusts(dst: *mut bindings::dst_entry) -> bool {
     }
 }
 
-/// Declares what follows the UDP header of an skb to be datagrams of `size` bytes, or else one.
-///
-/// Each gets a checksum, as segmentation demands. So must a single packet between batches: the
-/// peer's GRO lets one without overtake those that it holds.
+/// Asks for the UDP checksum of an skb, or of each datagram if it becomes a batch.
 ///
 /// # Safety
 ///
 /// `skb` comes from [`Frame::into_raw`](super::Frame::into_raw) for this family, and has its
-/// header offsets set. `dst` is its route.
-pub(super) unsafe fn declare(
-    skb: *mut bindings::sk_buff,
-    dst: *mut bindings::dst_entry,
-    ipv6: bool,
-    size: Option<NonZeroU16>,
-) {
+/// header offsets set.
+pub(super) unsafe fn ask_checksum(skb: *mut bindings::sk_buff, ipv6: bool) {
     // SAFETY: By the safety requirements the skb is ours alone and shorter than 64 KiB, and its
     // head has both headers, aligned by the headroom.
     unsafe {
@@ -133,18 +125,32 @@ pub(super) unsafe fn declare(
         let udp = ip.add(offset.into()).cast::<bindings::udphdr>();
         ((*udp).len, (*udp).check) = (len.to_be(), !sum);
 
-        // The stack itself splits a batch whose checksum no device is asked for.
-        let summed = match size.is_some() && distrusts(dst) {
-            true => bindings::CHECKSUM_NONE,
-            false => bindings::CHECKSUM_PARTIAL,
-        };
-        bindings::roxe_skb_set_ip_summed(skb, summed as u8);
+        bindings::roxe_skb_set_ip_summed(skb, bindings::CHECKSUM_PARTIAL as u8);
         let headers = &mut *layout::skb_headers(skb);
         let place = offset_of!(bindings::udphdr, check) as u16;
         layout::set_checksum_place(headers, headers.transport_header, place);
+    }
+}
 
-        let Some(size) = size else { return };
-        let (shared, payload) = (shared_info(skb), len.wrapping_sub(UDP_HEADER_LEN));
+/// Declares what follows the UDP header of an skb to be datagrams of `size` bytes.
+///
+/// # Safety
+///
+/// `skb` has been through [`ask_checksum`] for this family, and `dst` is its route.
+pub(super) unsafe fn segment(
+    skb: *mut bindings::sk_buff,
+    dst: *mut bindings::dst_entry,
+    ipv6: bool,
+    size: NonZeroU16,
+) {
+    let headers = ip_header_len(ipv6).wrapping_add(UDP_HEADER_LEN);
+    // SAFETY: By the safety requirements the skb is ours alone and shorter than 64 KiB.
+    unsafe {
+        // The stack itself splits a batch whose checksum no device is asked for.
+        if distrusts(dst) {
+            bindings::roxe_skb_set_ip_summed(skb, bindings::CHECKSUM_NONE as u8);
+        }
+        let (shared, payload) = (shared_info(skb), ((*skb).len as u16).wrapping_sub(headers));
         (*shared).gso_type = bindings::ROXE_SKB_GSO_UDP_L4;
         (*shared).gso_size = size.get();
         (*shared).gso_segs = (payload / size).wrapping_add((payload % size != 0).into());

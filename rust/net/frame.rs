@@ -80,6 +80,18 @@ fn new_fragment(wanted: u32) -> Option<(bindings::page_frag, *mut u8)> {
     }
 }
 
+/// What is left for the stack to do to a frame.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Offload {
+    /// Nothing.
+    None,
+    /// Its UDP checksum.
+    Checksum,
+    /// All that follows the UDP header is datagrams of this size, and perhaps a shorter one. Each
+    /// gets a checksum, as segmentation demands.
+    Segments(NonZeroU16),
+}
+
 /// A packet being built, or a batch of them behind one IP and one UDP header.
 ///
 /// It starts with a contiguous head, and grows by page fragments. Nothing here sleeps.
@@ -97,7 +109,7 @@ pub struct Frame {
     len: u16,
     room: u16,
     expected: u16,
-    batch: Option<NonZeroU16>,
+    offload: Offload,
     charged: bool,
 }
 
@@ -119,7 +131,7 @@ impl Frame {
             len: 0,
             room: head_len,
             expected,
-            batch: None,
+            offload: Offload::None,
             charged: false,
         })
     }
@@ -219,13 +231,13 @@ impl Frame {
     pub fn try_clone(&mut self) -> Option<Self> {
         let mut copy = Self::new(self.head_len, self.head_len)?;
         copy.append((&*self.head()).into(), |_| ())?;
+        copy.offload = self.offload;
         (copy.len == self.len).then_some(copy)
     }
 
-    /// Ends the frame after `len` bytes at most. With `batch`, all that follows the UDP header is
-    /// datagrams of that size, and perhaps a shorter one.
+    /// Ends the frame after `len` bytes at most.
     #[inline]
-    pub fn finish(&mut self, len: u16, batch: Option<NonZeroU16>) -> Option<()> {
+    pub fn finish(&mut self, len: u16, offload: Offload) -> Option<()> {
         let len = Some(len.min(self.len)).filter(|_| !self.charged)?;
         if len < self.len || self.room > 0 {
             // SAFETY: By the invariant the skb is not shared, so what stays does not move.
@@ -234,7 +246,7 @@ impl Frame {
             }
         }
         (self.len, self.room) = (len, 0);
-        (self.head_len, self.batch) = (self.head_len.min(len), batch);
+        (self.head_len, self.offload) = (self.head_len.min(len), offload);
         Some(())
     }
 
@@ -247,13 +259,10 @@ impl Frame {
         unsafe { bindings::skb_set_owner_w(self.skb.0.as_ptr(), buffer.sock()) };
     }
 
-    /// Returns the skb and the size of its datagrams, if it is full, starts with a plain IP header
-    /// of this family and a UDP header, and has more than one datagram if it is a batch.
+    /// Returns the skb and its offload, if it is full, starts with a plain IP header of this family
+    /// and a UDP header, and has more than one datagram if it is a batch.
     #[inline]
-    pub(super) fn into_raw(
-        mut self,
-        ipv6: bool,
-    ) -> Option<(*mut bindings::sk_buff, Option<NonZeroU16>)> {
+    pub(super) fn into_raw(mut self, ipv6: bool) -> Option<(*mut bindings::sk_buff, Offload)> {
         if !matches!(
             (self.head().first()?, ipv6),
             (0x45, false) | (0x60..=0x6f, true)
@@ -261,8 +270,9 @@ impl Frame {
             return None;
         }
         let headers = ip_header_len(ipv6).wrapping_add(UDP_HEADER_LEN);
-        let (payload, batch) = (self.len.checked_sub(headers)?, self.batch);
-        (self.room == 0 && self.head_len >= headers && batch.is_none_or(|b| payload > b.get()))
-            .then(|| (ManuallyDrop::new(self.skb).0.as_ptr(), batch))
+        let (payload, offload) = (self.len.checked_sub(headers)?, self.offload);
+        let lone = matches!(offload, Offload::Segments(size) if payload <= size.get());
+        (self.room == 0 && self.head_len >= headers && !lone)
+            .then(|| (ManuallyDrop::new(self.skb).0.as_ptr(), offload))
     }
 }

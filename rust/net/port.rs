@@ -10,6 +10,7 @@ use super::{
     Flow,
     Frame,
     NetDevice,
+    Offload,
     Rtnl, //
 };
 use crate::{
@@ -192,13 +193,16 @@ impl Port {
         let routes = &attachment.ok_or(Undelivered::NoRoute)?.routes;
         let (ipv6, no_socket) = (flow.is_ipv6(), ptr::null_mut());
         let dst = routes.get(bh, flow).ok_or(Undelivered::NoRoute)?;
-        let (skb, batch) = frame.into_raw(ipv6).ok_or(Undelivered::Refused)?;
+        let (skb, offload) = frame.into_raw(ipv6).ok_or(Undelivered::Refused)?;
         // SAFETY: The skb is ours and holds a whole packet of the route's family. The route is
         // valid until the skb has its own reference, and the namespace for the read-side section.
         let status = unsafe {
             address(skb, dst.as_ptr(), flow);
-            if batch.is_some() || batch::route_takes(dst.as_ptr()) {
-                batch::declare(skb, dst.as_ptr(), ipv6, batch);
+            if offload != Offload::None {
+                batch::ask_checksum(skb, ipv6);
+            }
+            if let Offload::Segments(size) = offload {
+                batch::segment(skb, dst.as_ptr(), ipv6, size);
             }
             match ipv6 {
                 true => bindings::ip6_local_out(routes.net(), no_socket, skb),

@@ -429,6 +429,9 @@ impl SendSide {
             responder.inspect(|peer| peer.set_link(path.local.map(u32::from)));
             return self.hand_over(turn, outgoing, packet, responder);
         }
+        if qp.service == Service::Rc && !self.requester.is_awaiting() {
+            self.packets.wire.settle();
+        }
         let departure = Departure {
             path,
             packet,

@@ -8,7 +8,10 @@ use crate::{
 };
 use roxe_kernel::{
     mem::Range,
-    net::Frame, //
+    net::{
+        Frame,
+        Offload, //
+    },
 };
 use roxe_proto::wire::{
     batch::{
@@ -185,11 +188,15 @@ impl Batch {
         self.frame.put((!crc).to_le_bytes())
     }
 
-    /// Returns the frame, with the packets that were written whole.
+    /// Returns the frame, with the packets that were written whole. `checksum` is for a single one.
     #[inline]
-    pub(super) fn finish(mut self) -> Option<Frame> {
-        self.frame
-            .finish(self.layout.size(), self.layout.stride())?;
+    pub(super) fn finish(mut self, checksum: bool) -> Option<Frame> {
+        let offload = match self.layout.stride() {
+            Some(stride) => Offload::Segments(stride),
+            None if checksum => Offload::Checksum,
+            None => Offload::None,
+        };
+        self.frame.finish(self.layout.size(), offload)?;
         Some(self.frame)
     }
 }

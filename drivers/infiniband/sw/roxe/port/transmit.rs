@@ -84,9 +84,18 @@ pub(crate) struct Wire {
     pub(crate) outlet: Option<Outlet>,
     pub(crate) notifier: Notifier,
     backoff: Backoff,
+    /// Whether a batch may be under way. Single packets then need a UDP checksum too, or the peer's
+    /// GRO would let them overtake what it holds.
+    batching: bool,
 }
 
 impl Wire {
+    /// Notes that the peer has all that was sent.
+    #[inline]
+    pub(crate) fn settle(&mut self) {
+        self.batching = false;
+    }
+
     /// Returns how many packets to send at once.
     #[inline]
     pub(crate) fn packets(&self, mtu: Mtu) -> u32 {
@@ -188,7 +197,7 @@ impl<'a, S: Sender> Transmitter<'a, S> {
         run: &Departure<'_>,
         gone: &mut u32,
     ) -> Result<(), Stall> {
-        let (whole, purpose) = (run.packet.run, self.purpose(run));
+        let (whole, purpose) = (run.packet.run, self.purpose(wire, run));
         // Sends the batch, which holds the run's packets from `gone` up to `end`.
         let mut dispatch = |this: &mut Self, wire: &mut Wire, end: u32| {
             this.dispatch(wire, end.saturating_sub(*gone))?;
@@ -260,12 +269,13 @@ impl<'a, S: Sender> Transmitter<'a, S> {
 
     /// Chooses how the packets of a run are framed.
     #[inline]
-    fn purpose(&self, run: &Departure<'_>) -> Purpose {
+    fn purpose(&self, wire: &mut Wire, run: &Departure<'_>) -> Purpose {
         if self.qp.is_hooked() {
             return Purpose::Hooked(Op::of(&run.packet.run.body), run.size);
         }
-        let several = self.batch.is_some() || run.followed || run.packet.run.packets > 1;
-        match several && self.qp.port().takes_batches(run.path, self.qp.bh()) {
+        let several = wire.batching || run.followed || run.packet.run.packets > 1;
+        wire.batching = several && self.qp.port().takes_batches(run.path, self.qp.bh());
+        match wire.batching {
             true => Purpose::Several,
             false => Purpose::Single,
         }
@@ -277,7 +287,7 @@ impl<'a, S: Sender> Transmitter<'a, S> {
             return Ok(());
         };
         let (qp, path, purpose, layout) = (self.qp, batch.path, batch.purpose, batch.layout);
-        let frame = batch.finish().ok_or(Undelivered::Refused);
+        let frame = batch.finish(wire.batching).ok_or(Undelivered::Refused);
         let result = frame.and_then(|mut frame| match purpose {
             // A rule that holds packets back stands for the network, and not for a queue of ours.
             Purpose::Hooked(op, size) => qp.hook(&path, op, size, frame),
