@@ -449,14 +449,13 @@ impl Schedulable for Qp {
     }
 
     fn work(self: &Arc<Self>) -> bool {
-        let (qp, bh) = (self.as_arc_borrow(), &Bh::disable());
-        let respond = || Turn::run(qp, bh, |turn| self.recv.lock(bh).turn(turn));
+        let respond = || self.with_turn(|turn| self.recv.lock(turn.bh).turn(turn));
         // The sides share an outlet, and whichever goes first may fill it.
         if peek(&self.replies_due) > 0 && system::random() & 1 == 0 {
             respond();
         }
         // The receive side goes last, so that it sees an error of the send side at once.
-        Turn::run(qp, bh, |turn| self.send_turn(turn, Origin::Worker)) | respond()
+        self.with_turn(|turn| self.send_turn(turn, Origin::Worker)) | respond()
     }
 }
 

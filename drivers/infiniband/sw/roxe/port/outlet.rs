@@ -4,6 +4,10 @@
 //!
 //! As with TCP's small queues, that is what leaves in about two milliseconds. A QP that has reached
 //! the limit waits until half has left, and learns the rate from how long that takes.
+//!
+//! A turn runs with bottom halves off, and until it is over a netdev may be unable to free anything.
+//! So the clock starts only if the next turn finds the limit still reached. Otherwise a slow CPU
+//! would pass for a slow queue, and get the small batches that cost it most.
 
 use crate::prelude::*;
 use roxe_kernel::net::{
@@ -21,10 +25,12 @@ const FIRST: u32 = 24 << 10;
 const HALF_NS: u64 = 1_000_000;
 /// What a packet takes of memory beyond its payload.
 const OVERHEAD: u32 = 800;
+/// The start of a wait that has not yet outlasted its turn.
+const UNTIMED: u64 = 1;
 
 pub(crate) struct Limit {
     bytes: Atomic<u32>,
-    /// When the QP began to wait, or 0.
+    /// When the QP began to wait, [`UNTIMED`], or 0.
     since: Atomic<u64>,
     wake: KBox<dyn Fn() + Send + Sync>,
 }
@@ -33,12 +39,13 @@ impl Waiter for Limit {
     fn wake(&self) {
         let since = self.since.xchg(0, Full);
         if since != 0 {
-            let took = system::now()
-                .saturating_sub(since)
-                .clamp(HALF_NS / 2, 8 * HALF_NS);
+            let took = match since {
+                UNTIMED => 0,
+                _ => system::now().saturating_sub(since),
+            };
             let bytes = u64::from(peek(&self.bytes))
                 .saturating_mul(HALF_NS)
-                .checked_div(took);
+                .checked_div(took.clamp(HALF_NS / 2, 8 * HALF_NS));
             self.bytes
                 .store((bytes.unwrap_or(0) as u32).clamp(LEAST, MOST), Relaxed);
         }
@@ -51,7 +58,7 @@ impl Waiter for Limit {
 pub(crate) struct Outlet(pub(super) Arc<SendBuffer<Limit>>);
 
 impl Outlet {
-    /// Creates an outlet that calls `wake` when there is room again, in any context. May sleep.
+    /// Creates an outlet that calls `wake` for another turn, in any context. May sleep.
     pub(super) fn new(qdisc: bool, wake: impl Fn() + Send + Sync + 'static) -> Result<Self> {
         let limit = Limit {
             bytes: Atomic::new(if qdisc { FIRST } else { MOST }),
@@ -90,15 +97,21 @@ impl Outlet {
             return None;
         }
         let now = system::now();
-        let since = limit
-            .since
-            .cmpxchg(0, now, Full)
-            .map_or_else(|since| since, |_| now);
-        if self.0.wake_below(bytes / 2) {
-            return Some(Time(since));
+        let (start, mark) = match since {
+            0 => (now, UNTIMED),
+            UNTIMED => (now, now),
+            _ => (since, since),
+        };
+        // If a wake-up has come in between, this wait goes untimed.
+        let _ = limit.since.cmpxchg(since, mark, Full);
+        if !self.0.wake_below(bytes / 2) {
+            limit.since.store(0, Relaxed);
+            return None;
         }
-        limit.since.store(0, Relaxed);
-        None
+        if mark == UNTIMED {
+            (limit.wake)();
+        }
+        Some(Time(start))
     }
 
     /// Halves the limit, since a queue has overflowed.
