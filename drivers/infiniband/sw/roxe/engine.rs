@@ -87,7 +87,7 @@ pub(crate) struct Engine {
     pub(crate) fifo: Arc<Fifo<Qp>>,
     /// The owner of all kernel consumers' QPs.
     pub(crate) kernel: Arc<Owner<Qp>>,
-    /// Gives a kernel consumer its turn on the CPU that posted.
+    /// Gives a turn on the CPU that asks for it, with no worker.
     softirq: Arc<WorkQueue>,
     pub(crate) pagers: Arc<WorkQueue>,
     watchdog: Arc<Watchdog>,

@@ -120,6 +120,8 @@ pub(crate) struct Qp {
     pub(super) replies_due: Atomic<u32>,
     /// Whether a request has come over the wire since the last doorbell.
     pub(super) heard_request: Atomic<bool>,
+    /// Whether a doorbell has let requests gather since the timer last fired.
+    pub(super) gathers: Atomic<bool>,
     /// The QP of this device whose responses the send side collects by a call, or 0.
     pub(super) collects_from: Atomic<u32>,
     /// Whether that QP has responses that were not there at the last call. Set under its lock.
@@ -137,7 +139,7 @@ pub(crate) struct Qp {
     pub(super) hrtimer: HrTimer<Qp>,
     #[pin]
     pub(super) timer: Timer,
-    /// The turn that follows a kernel consumer's post.
+    /// The turn in a softirq that follows a kernel consumer's post, or a stream's timer.
     #[pin]
     posted: Work<Qp>,
 }
@@ -187,6 +189,7 @@ impl Qp {
             served: Atomic::new(0),
             replies_due: Atomic::new(0),
             heard_request: Atomic::new(false),
+            gathers: Atomic::new(false),
             collects_from: Atomic::new(0),
             responses_wait: Atomic::new(false),
             unreported: Atomic::new(false),
@@ -463,7 +466,12 @@ impl WorkItem for Qp {
     type Pointer = Arc<Self>;
 
     fn run(this: Arc<Self>) {
-        if this.with_turn(|turn| this.send_turn(turn, Origin::Worker)) {
+        // The timer stands for the deadlines of both sides.
+        let more = match this.is_user() {
+            true => this.work(),
+            false => this.with_turn(|turn| this.send_turn(turn, Origin::Worker)),
+        };
+        if more {
             this.schedule();
         }
     }

@@ -241,6 +241,7 @@ impl SendSide {
             match turn.qp.queues.sq.posted_since(self.requester.unsent()) {
                 stream::BATCH.. => origin = Origin::Worker,
                 _ => {
+                    turn.qp.gathers.store(true, Relaxed);
                     turn.wake_at(self.stream.deadline());
                     return Stop::IDLE;
                 }

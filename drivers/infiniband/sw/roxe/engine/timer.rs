@@ -80,7 +80,12 @@ impl HrTimerCallback for Qp {
 
     fn run(qp: ArcBorrow<'_, Self>, _: HrTimerCallbackContext<'_, Self>) -> HrTimerRestart {
         qp.timer.due.xchg(NEVER, Full);
-        qp.engine.fifo.push(qp);
+        // A stream's doorbells stop sending once the QP is in the FIFO, and its program may leave
+        // a worker no CPU.
+        match qp.gathers.xchg(false, Relaxed) && !qp.doorbell.is_queued() {
+            true => qp.engine.softirq.enqueue(Arc::from(qp)),
+            false => qp.engine.fifo.push(qp),
+        }
         HrTimerRestart::NoRestart
     }
 }
