@@ -112,9 +112,9 @@ impl Direction<'_> {
                 Work::Message(Body::Read(source)) => {
                     local.set(buffer, remote.get(source));
                     effects.reads += 1;
-                    // The narrowest window holds four packets, and the shortest piece has two.
+                    // The shortest piece has two packets.
                     let packets = self.sender.attributes.mtu.packets(source.len);
-                    effects.more_pieces += if packets > 4 { (packets - 1) / 2 } else { 0 };
+                    effects.more_pieces += (packets - 1) / 2;
                 }
                 Work::Message(Body::Atomic(target, Atomic::Write(data))) => {
                     remote.set(target, &data);

@@ -7,7 +7,10 @@
 //! moves on. Pieces follow a rule, which changes only once all that was asked for under the rule
 //! before it has come. Two rules thus describe all that is outstanding.
 
-use super::position::Position;
+use super::{
+    position::Position,
+    window::Window, //
+};
 
 /// How READs are cut. Both fields count packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,11 +25,17 @@ impl Rule {
     pub(super) const UNCUT: Self = Self { whole: 0, piece: 0 };
 
     /// Returns the rule by which `depth` requests can fill a window, in bursts if that will do.
-    pub(super) fn new(window: u32, burst: u32, depth: u8) -> Self {
-        let share = window.saturating_sub(1).checked_div(depth.into());
+    ///
+    /// A queue that has overflowed would cut off the tail of a whole READ again, so behind one even
+    /// those that fit the window are cut.
+    pub(super) fn new(window: &Window, depth: u8) -> Self {
+        let packets = window.packets();
+        let share = packets.saturating_sub(1).checked_div(depth.into());
+        let piece = (share.unwrap_or(packets).saturating_add(1)).max(window.burst());
+        let whole = if window.is_crowded() { piece } else { packets };
         Self {
-            whole: window as u16,
-            piece: share.unwrap_or(window).saturating_add(1).max(burst) as u16,
+            whole: whole as u16,
+            piece: piece as u16,
         }
     }
 

@@ -96,7 +96,7 @@ impl Requester {
             outgoing.reply = if self.next == self.frontier {
                 let rule = self.pieces.choose(match outgoing.direct {
                     true => Rule::UNCUT,
-                    false => Rule::new(self.window.packets(), self.window.burst(), depth),
+                    false => Rule::new(&self.window, depth),
                 });
                 outgoing.rule = Some(rule);
                 rule.rest(&self.next, outgoing.psns, 0)

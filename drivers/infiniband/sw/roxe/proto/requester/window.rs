@@ -83,18 +83,16 @@ impl Window {
 
     /// Returns the most packets for one ACK or one piece of a READ, which travel back to back.
     ///
-    /// That is a part of the window, and on a long path what it sends in a millisecond.
+    /// That is a part of the window. Once that has been cut, it is on a long path what the window
+    /// sends in a millisecond. Until then a long round trip may just be a slow CPU's.
     #[inline]
     pub(super) fn burst(&self) -> u32 {
-        let part = match self.threshold {
-            Self::UNCUT => self.packets() / 2,
-            _ => self.packets() / 8,
+        let parts = match (self.threshold, self.shortest) {
+            (Self::UNCUT, _) => 2,
+            (_, u32::MAX) => 8,
+            (_, shortest) => (shortest / 1000).max(8),
         };
-        let brief = match self.shortest {
-            0..=2000 | u32::MAX => part,
-            long => (self.packets().saturating_mul(1000).checked_div(long)).unwrap_or(part),
-        };
-        part.min(brief).clamp(2, Self::MAX_BURST)
+        (self.packets().checked_div(parts).unwrap_or(0)).clamp(2, Self::MAX_BURST)
     }
 
     fn delay(&self) -> u32 {
@@ -103,6 +101,11 @@ impl Window {
 
     fn sees_queue(&self) -> bool {
         self.delay() > self.shortest / 4
+    }
+
+    /// Returns whether the path has a queue, and has lost or marked a packet before.
+    pub(super) fn is_crowded(&self) -> bool {
+        self.threshold != Self::UNCUT && self.sees_queue()
     }
 
     fn doubles(&self) -> bool {
