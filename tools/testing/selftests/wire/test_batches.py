@@ -3,6 +3,7 @@
 
 import contextlib
 import random
+import time
 
 import pytest
 from support.command import run
@@ -10,7 +11,9 @@ from support.device import Deltas
 from support.lab import Route
 from support.names import Status, Type
 from support.requests import pattern, read, send, write
+from support.tools import perftest
 from support.verbs import DEFAULTS, Qp, join
+from support.wait import SLOWDOWN
 from wire.packets import Envelope, icrc, is_roce, message, seal
 from wire.peer import Tap, batch_sender, reading
 from wire.traffic import exchange, hosts, keep_order, qdisc, switched, workers_starved
@@ -97,19 +100,25 @@ def test_small_requests_of_one_doorbell_share_a_trip_and_an_ack(route, client, s
     assert responses["packets"] == 1
 
 
-def test_a_stream_of_doorbells_is_batched(route, client, server, connect):
-    qp, _ = connect(depth=127)
+def test_a_stream_of_doorbells_is_batched(route):
+    with trips(route.client) as sent:
+        perftest(route, "write_bw", "-s", 64, "-n", 2000)
+    assert sent["skbs"] * 2 < sent["packets"]
+
+
+def test_a_stream_needs_no_worker(client, server, connect):
+    qp, _ = connect(depth=127, timeout=0)
     source, target = client.memory(pattern(120 * 8)), server.memory(120 * 8)
     requests = [write(source[at : at + 8], target[at : at + 8]) for at in range(0, 120 * 8, 8)]
     qp.do(write((), target))
-    with trips(route.client) as sent:
-        with workers_starved():
-            for request in requests:
-                qp.post(request)
-        assert qp.scq.statuses(120) == [Status.SUCCESS] * 120
+    done, deadline = [], time.monotonic() + 10 * SLOWDOWN
+    with workers_starved():
+        for request in requests:
+            qp.post(request)
+        while len(done) < 120 and time.monotonic() < deadline:
+            done += qp.scq.poll()
+    assert [completion.status for completion in done] == [Status.SUCCESS] * 120
     assert target.data == source.data
-    # Eight packets go singly, and two batches take the rest.
-    assert sent["packets"] == 120 and sent["skbs"] < 30
 
 
 def test_datagrams_for_several_qps_in_one_batch(client, server):
@@ -146,6 +155,21 @@ def test_a_batch_that_is_split_further_on_is_valid_roce(lab, ip):
         packets = [frame[14:] for frame, _ in tap.frames() if is_roce(frame[14:])]
     assert sent["skbs"] * 2 < sent["packets"] == len(packets)
     assert all(len(packet) <= 1500 and packet[-4:] == icrc(packet) for packet in packets)
+
+
+def test_a_single_packet_has_a_checksum_only_behind_a_batch(lab):
+    route, _ = switched(lab)
+    with hosts(route) as (client, server), Tap(route.server.netdev) as tap:
+        qp, _ = join(Qp(client), Qp(server), timeout=20)
+        long, short = (write(client.memory(size), server.memory(size)) for size in (2048, 8))
+        qp.do(short)
+        qp.post(long, short)
+        assert qp.scq.statuses(2) == [Status.SUCCESS] * 2
+        qp.do(short)
+        packets = [frame[14:] for frame, _ in tap.frames() if is_roce(frame[14:])]
+    write_only = 0x0A
+    summed = [any(packet[26:28]) for packet in packets if packet[28] == write_only]
+    assert summed == [False, True, False]
 
 
 @pytest.mark.slow

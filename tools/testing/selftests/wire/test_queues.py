@@ -19,7 +19,7 @@ from support.verbs import Cq, Host, Qp, join
 from support.wait import wait_until
 from wire.packets import icrc, is_roce, parse
 from wire.peer import Tap
-from wire.traffic import at_address, exchange, hosts, ip_batch, qdisc, rping, switched
+from wire.traffic import at_address, exchange, hosts, ip_batch, on_first_cpu, qdisc, rping, switched
 
 pytestmark = pytest.mark.slow
 both_versions = pytest.mark.parametrize("ip", [4, 6])
@@ -277,6 +277,17 @@ def test_batches_cross_the_stack_at_both_ends_of_a_nic(nics):
             exchange(nics, ip, size=MIB + 1)
         assert min(ratios) > 4, f"IPv{ip}"
     assert deltas["rx_icrc_encapsulated"] == 0
+
+
+def test_a_nic_that_keeps_up_gets_long_batches(nics):
+    """It frees packets only in a softirq, after the turn, and that is no sign of a queue."""
+    with hosts(nics) as (client, server), on_first_cpu():
+        qp, _ = join(Qp(client), Qp(server), timeout=20)
+        request = write(client.memory(MIB), server.memory(MIB))
+        qp.do(request)
+        with queued(nics.client.netdev, "len") as lengths:
+            qp.do(request)
+    assert max(lengths) > 48 * KIB
 
 
 def test_gro_keeps_single_packets_and_batches_in_order(nics):

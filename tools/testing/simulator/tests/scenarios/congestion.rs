@@ -80,6 +80,32 @@ fn loss_costs_a_fifth_and_behind_a_queue_more() {
 }
 
 #[test]
+fn long_round_trip_shortens_bursts_only_after_a_cut() {
+    for (cut, burst) in [(false, 64), (true, 179 / 25)] {
+        let mut qp = streaming(0);
+        assert!(!cut || notify(&mut qp));
+        qp.advance_to(Time(25 * MILLISECOND));
+        let packets = qp.feed(&[ack(255)]);
+        let asks = packets.iter().position(|packet| packet.ack_request);
+        assert_eq!(asks, Some(burst - 1));
+    }
+}
+
+#[test]
+fn read_that_fits_the_window_is_cut_behind_a_queue_that_has_marked() {
+    for (cut, millis, requests) in [(false, 30, 1), (true, 1, 1), (true, 30, 6)] {
+        let mut qp = qp!(timeout: 0, max_rd_atomic: 16);
+        start_sends(&mut qp, &[100 * 256]);
+        round(&mut qp, MILLISECOND);
+        start_sends(&mut qp, &[100 * 256]);
+        assert!(!cut || notify(&mut qp));
+        round(&mut qp, millis * MILLISECOND);
+        qp.send(Body::Read(remote(64 * 256)), 64 * 256);
+        assert_eq!(qp.output().len(), requests);
+    }
+}
+
+#[test]
 fn timeout_leaves_four_packets_which_double_back() {
     let mut qp = streaming(RC.timeout);
     assert_eq!(qp.wait(TIMEOUT), [0, 1, 2, 3]);
