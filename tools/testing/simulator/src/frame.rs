@@ -3,7 +3,7 @@
 //! Whole packets as bytes, put together and taken apart as the driver does it.
 
 use crate::prelude::*;
-use roxe_proto::wire::{Envelope, Invariant, MAX_HEADERS};
+use roxe_proto::wire::{mask, Envelope, ICRC_SEED, MAX_HEADERS};
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 /// `TABLES[n][byte]` is the CRC-32 of `byte` followed by `n` zeros.
@@ -38,8 +38,9 @@ pub fn crc32(crc: u32, bytes: &[u8]) -> u32 {
 
 /// Returns the ICRC of a packet that lacks it.
 fn icrc(bytes: &[u8]) -> Option<[u8; 4]> {
-    let invariant = Invariant::new(bytes)?;
-    let crc = crc32(crc32(!0, invariant.bytes()), &bytes[invariant.covers()..]);
+    let mut head = bytes[..bytes.len().min(MAX_HEADERS)].to_vec();
+    mask(&mut head)?;
+    let crc = crc32(crc32(ICRC_SEED, &head), &bytes[head.len()..]);
     Some((!crc).to_le_bytes())
 }
 

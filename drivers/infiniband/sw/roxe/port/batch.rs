@@ -18,8 +18,10 @@ use roxe_proto::wire::{
         self,
         Layout, //
     },
-    Invariant,
+    mask,
     Middle,
+    ICRC_LEN,
+    ICRC_SEED,
     MAX_HEADERS, //
 };
 
@@ -48,16 +50,6 @@ pub(super) struct Batch {
     pub(super) path: Path,
     pub(super) purpose: Purpose,
     pub(super) layout: Layout,
-}
-
-/// Returns the CRC of a packet's headers up to the end of the BTH, and their length.
-#[inline]
-pub(super) fn start_icrc(head: &[u8]) -> Option<(u32, usize)> {
-    let invariant = Invariant::new(head)?;
-    Some((
-        Range::from(invariant.bytes()).crc32(u32::MAX),
-        invariant.covers(),
-    ))
 }
 
 /// Gives `write` the pieces of `len` bytes of a payload. It fails only for lack of memory.
@@ -104,15 +96,15 @@ impl Batch {
     }
 
     #[inline]
-    fn layout_with(&self, packet: &Packet) -> Option<Layout> {
-        let len = u16::try_from(packet.wire_len()).ok()?;
-        self.layout.with(len, packet.envelope.header_len() as u16)
+    fn layout_with(&self, packet: &Packet, wire_len: u32) -> Option<Layout> {
+        let shared = packet.envelope.header_len() as u16;
+        self.layout.with(wire_len.try_into().ok()?, shared)
     }
 
     /// Returns whether `packet`, which goes the batch's way, can join it.
     #[inline]
     pub(super) fn has_room_for(&self, packet: &Packet) -> bool {
-        self.purpose == Purpose::Several && self.layout_with(packet).is_some()
+        self.purpose == Purpose::Several && self.layout_with(packet, packet.wire_len()).is_some()
     }
 
     /// Adds a packet. If it is a middle one, up to `alike` more follow it, as far as they fit.
@@ -128,11 +120,13 @@ impl Batch {
     ) -> Result<(), Unwritten> {
         let mut buffer = [0; MAX_HEADERS];
         let head = packet.emit(&mut buffer);
-        let layout = self.layout_with(packet).ok_or(Unwritten::NoMemory)?;
-        let mut crc = (self.write_headers(packet, head)).ok_or(Unwritten::NoMemory)?;
+        let len = packet.run.len;
+        let trailer = packet.pad().saturating_add(ICRC_LEN);
+        let wire_len = (len.saturating_add(trailer)).saturating_add(head.len() as u32);
+        let layout = (self.layout_with(packet, wire_len)).ok_or(Unwritten::NoMemory)?;
+        let mut crc = (self.write_headers(head, wire_len as u16)).ok_or(Unwritten::NoMemory)?;
         let middle = Middle::of(packet, head, crc);
 
-        let len = packet.run.len;
         read(payload, from, len, |piece| {
             self.write_payload(piece, &mut crc)
         })?;
@@ -163,17 +157,17 @@ impl Batch {
         })
     }
 
-    /// Returns the CRC of the headers in `head`, which it gives their place in the batch.
+    /// Returns the CRC of the headers in `head`, which it gives their place in the batch and masks.
     #[inline]
-    fn write_headers(&mut self, packet: &Packet, head: &mut [u8]) -> Option<u32> {
+    fn write_headers(&mut self, head: &mut [u8], wire_len: u16) -> Option<u32> {
         let (index, mut shared) = (self.layout.packets(), 0);
         if index > 0 {
-            batch::single_out(head, index, packet.wire_len() as u16)?;
+            batch::single_out(head, index, wire_len)?;
             shared = batch::shared_len(head)?;
         }
         self.frame.append(head.get(shared..)?.into(), |_| ())?;
-        let (crc, covered) = start_icrc(head)?;
-        Some(Range::from(head.get(covered..)?).crc32(crc))
+        mask(head)?;
+        Some(Range::from(&*head).crc32(ICRC_SEED))
     }
 
     #[inline]

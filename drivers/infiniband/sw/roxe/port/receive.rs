@@ -2,10 +2,7 @@
 
 //! Packets become runs, and find their QP. Each that does not is counted under its reason.
 
-use super::{
-    batch::start_icrc,
-    Port, //
-};
+use super::Port;
 use crate::{
     memory::Payload,
     prelude::*,
@@ -15,51 +12,33 @@ use crate::{
     },
 };
 use core::convert::Infallible;
-use roxe_kernel::net::Skb;
+use roxe_kernel::{
+    mem::Range,
+    net::Skb, //
+};
 use roxe_proto::wire::{
     batch,
+    mask,
     Envelope,
     Middle,
     Reject,
     BTH_LEN,
     ICRC_LEN,
+    ICRC_SEED,
     MAX_HEADERS, //
 };
 
-/// The first bytes of an skb: all that can be headers.
-struct Head {
-    bytes: [u8; MAX_HEADERS],
-    len: usize,
-}
-
-impl Head {
-    #[inline]
-    fn of(skb: &Skb) -> Self {
-        let (mut bytes, len) = ([0; MAX_HEADERS], MAX_HEADERS.min(skb.size() as usize));
-        let read = bytes.get_mut(..len).and_then(|head| skb.read(0, head));
-        Self {
-            bytes,
-            len: read.map_or(0, |()| len),
-        }
-    }
-
-    fn get(&self) -> &[u8] {
-        self.bytes.get(..self.len).unwrap_or_default()
-    }
+/// Reads the first bytes of an skb: all that can be headers.
+#[inline]
+fn read_head<'a>(skb: &Skb, buffer: &'a mut [u8; MAX_HEADERS]) -> Option<&'a [u8]> {
+    let head = buffer.get_mut(..MAX_HEADERS.min(skb.size() as usize))?;
+    skb.read(0, head).map(|()| &*head)
 }
 
 /// Returns the address that a packet was sent to.
 pub(super) fn destination_of(skb: &Skb) -> Option<Gid> {
-    Some(Envelope::of(Head::of(skb).get(), skb.size())?.destination)
-}
-
-/// A packet of an skb, as if it had headers of its own.
-struct Single<'a> {
-    skb: &'a Skb,
-    head: &'a [u8],
-    len: u32,
-    /// What to add to an offset in the packet, beyond its UDP header, to get that in the skb.
-    shift: u32,
+    let mut buffer = [0; MAX_HEADERS];
+    Some(Envelope::of(read_head(skb, &mut buffer)?, skb.size())?.destination)
 }
 
 /// Returns whether `len` bytes from `start` on end with the ICRC, given the CRC before them.
@@ -84,32 +63,6 @@ struct Arrival {
     middle: Option<Middle>,
 }
 
-impl Single<'_> {
-    /// Parses and verifies the packet.
-    #[inline]
-    fn parse(&self) -> Result<Arrival, Counter> {
-        let parsed = Packet::parse(self.head, self.len);
-        let verified = || {
-            let (crc, covered) = start_icrc(self.head)?;
-            let rest = self.len.checked_sub(covered as u32);
-            let rest = rest.filter(|rest| *rest >= ICRC_LEN)?;
-            let start = self.shift.saturating_add(covered as u32);
-            Some(verify(self.skb, start, rest, crc)?.then_some(crc))
-        };
-        if matches!(parsed, Err(Reject::Malformed)) {
-            return Err(Counter::DropMalformed);
-        }
-        // With a bad ICRC, no field of the BTH can be blamed.
-        let crc = (verified().ok_or(Counter::DropMalformed)?).ok_or(Counter::DropIcrc)?;
-        let (packet, offset) = parsed.map_err(Reject::counter)?;
-        Ok(Arrival {
-            middle: Middle::of(&packet, self.head, crc),
-            packet,
-            offset: offset.saturating_add(self.shift),
-        })
-    }
-}
-
 /// Whom a packet is for within its QP.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Side {
@@ -132,7 +85,8 @@ impl Side {
 /// The good packets of an skb. The others are counted on the way.
 pub(crate) struct Arrivals<'a> {
     skb: &'a Skb,
-    head: &'a Head,
+    /// Its first bytes.
+    head: &'a [u8; MAX_HEADERS],
     port: Stats<'a>,
     /// The packet at hand.
     current: Option<Arrival>,
@@ -145,58 +99,82 @@ pub(crate) struct Arrivals<'a> {
 
 impl Arrivals<'_> {
     /// Moves on to the next good packet.
+    #[inline]
     fn advance(&mut self) {
         self.current = None;
         while let Some(index) = self.next.take() {
-            let mut parsed = self.parse(index).unwrap_or(Err(Counter::DropMalformed));
-            if index > 0 && matches!(parsed, Err(Counter::DropIcrc)) {
-                parsed = self.parse_with_other_id(index).ok_or(Counter::DropIcrc);
-            }
-            match parsed {
-                Ok(packet) => return self.current = Some(packet),
+            match self.parse(index) {
+                Ok(()) => return,
+                Err(Counter::DropIcrc) if index > 0 && self.parses_with_other_id(index) => return,
                 Err(reason) => self.port.add(reason, 1),
             }
         }
     }
 
     #[cold]
-    fn parse_with_other_id(&mut self, index: u16) -> Option<Arrival> {
+    fn parses_with_other_id(&mut self, index: u16) -> bool {
         self.fixed_id = !self.fixed_id;
-        let parsed = self.parse(index).and_then(Result::ok);
-        self.fixed_id ^= parsed.is_none();
-        parsed
+        let good = self.parse(index).is_ok();
+        self.fixed_id ^= !good;
+        good
     }
 
-    #[inline]
-    fn parse(&mut self, index: u16) -> Option<Result<Arrival, Counter>> {
-        let mut single = Single {
-            skb: self.skb,
-            head: self.head.get(),
-            len: self.skb.size(),
-            shift: 0,
-        };
-        let mut buffer = self.head.bytes;
-        if let Some(stride) = self.skb.batch().map(|stride| u32::from(stride.get())) {
-            let shared = batch::shared_len(single.head)?;
-            single.shift = stride.checked_mul(index.into())?;
-            let (rest, whole) = (
-                single.len.checked_sub(single.shift)?,
-                stride.checked_add(shared as u32)?,
-            );
-            self.next = index.checked_add(1).filter(|_| rest > whole);
-            single.len = rest.min(whole);
-
-            let head = buffer.get_mut(..MAX_HEADERS.min(single.len as usize))?;
-            let own = single.shift.checked_add(shared as u32)?;
-            self.skb.read(own, head.get_mut(shared..)?)?;
-            batch::single_out(
-                head,
-                if self.fixed_id { 0 } else { index },
-                single.len.try_into().ok()?,
-            )?;
-            single.head = head;
+    /// Parses and verifies a packet. If it is good, it is then the one at hand.
+    fn parse(&mut self, index: u16) -> Result<(), Counter> {
+        let mut buffer = *self.head;
+        let single = self.single_out(index, &mut buffer);
+        let (head, len, shift) = single.ok_or(Counter::DropMalformed)?;
+        let parsed = Packet::parse(head, len);
+        if matches!(parsed, Err(Reject::Malformed)) {
+            return Err(Counter::DropMalformed);
         }
-        Some(single.parse())
+        let mut verified = || {
+            let covered = mask(head)?;
+            let crc = Range::from(head.get(..covered)?).crc32(ICRC_SEED);
+            let rest = len.checked_sub(covered as u32);
+            let rest = rest.filter(|rest| *rest >= ICRC_LEN)?;
+            let start = shift.saturating_add(covered as u32);
+            Some(verify(self.skb, start, rest, crc)?.then_some(crc))
+        };
+        // With a bad ICRC, no field of the BTH can be blamed.
+        let crc = (verified().ok_or(Counter::DropMalformed)?).ok_or(Counter::DropIcrc)?;
+        let (packet, offset) = parsed.as_ref().map_err(|reject| reject.counter())?;
+        self.current = Some(Arrival {
+            packet: *packet,
+            offset: offset.saturating_add(shift),
+            middle: Middle::of(packet, head, crc),
+        });
+        Ok(())
+    }
+
+    /// Turns a copy of the head into that of a packet, as if it had come by itself.
+    ///
+    /// Also returns its length, and what to add to an offset beyond its UDP header to get that in
+    /// the skb.
+    #[inline]
+    fn single_out<'b>(
+        &mut self,
+        index: u16,
+        buffer: &'b mut [u8; MAX_HEADERS],
+    ) -> Option<(&'b mut [u8], u32, u32)> {
+        let (skb, size) = (self.skb, self.skb.size());
+        let head = buffer.get_mut(..MAX_HEADERS.min(size as usize))?;
+        let Some(stride) = skb.batch().map(|stride| u32::from(stride.get())) else {
+            return Some((head, size, 0));
+        };
+        let shared = batch::shared_len(head)?;
+        let shift = stride.checked_mul(index.into())?;
+        let (rest, whole) = (size.checked_sub(shift)?, stride.checked_add(shared as u32)?);
+        self.next = index.checked_add(1).filter(|_| rest > whole);
+        let len = rest.min(whole);
+
+        let head = head.get_mut(..MAX_HEADERS.min(len as usize))?;
+        if index > 0 {
+            skb.read(shift.checked_add(shared as u32)?, head.get_mut(shared..)?)?;
+        }
+        let place = if self.fixed_id { 0 } else { index };
+        batch::single_out(head, place, len.try_into().ok()?)?;
+        Some((head, len, shift))
     }
 
     /// Makes one run of the packet at hand and the middle packets that follow from it.
@@ -257,7 +235,10 @@ pub(super) fn receive(
     bh: &Bh,
     mut deliver: impl FnMut(Qpn, &mut Arrivals<'_>) -> Result<(), Counter>,
 ) {
-    let (head, stats) = (Head::of(skb), port.stats(bh));
+    let (mut head, stats) = ([0; MAX_HEADERS], port.stats(bh));
+    if read_head(skb, &mut head).is_none() {
+        return stats.add(Counter::DropMalformed, 1);
+    }
     let mut arrivals = Arrivals {
         skb,
         head: &head,

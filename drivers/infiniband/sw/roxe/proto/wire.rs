@@ -155,53 +155,33 @@ impl Packet {
     }
 }
 
-/// The start of a packet as the ICRC sees it.
+/// The CRC register after the eight bytes of ones that stand in for InfiniBand's local route header.
 ///
-/// The ICRC is the Ethernet CRC-32 of [`Self::bytes`] and then of the packet from
-/// [`Self::covers`] up to the ICRC itself, stored least significant byte first.
-pub struct Invariant {
-    bytes: [u8; Self::MAX],
-    covers: usize,
-}
+/// The ICRC is the Ethernet CRC-32 of those and of the packet as [`mask`] leaves it, stored least
+/// significant byte first.
+pub const ICRC_SEED: u32 = 0xdebb_20e3;
 
-impl Invariant {
-    /// Eight bytes of ones stand in for InfiniBand's local route header.
-    const PREFIX: usize = 8;
-    const MAX: usize = Self::PREFIX + 40 + 8 + 12;
-
-    /// Copies the IP header, the UDP header and the BTH from `head`, with ones in the fields
-    /// that may change on the way. Returns `None` if `head` does not hold them.
-    #[inline]
-    pub fn new(head: &[u8]) -> Option<Self> {
-        // TOS, TTL, the two checksums, and the congestion bits.
-        const IPV4: &[usize] = &[1, 8, 10, 11, 26, 27, 32];
-        // Traffic class, flow label, hop limit, the UDP checksum, and the congestion bits.
-        const IPV6: &[usize] = &[1, 2, 3, 7, 46, 47, 52];
-
-        let (covers, variant, class_bits) = match head.first()? {
-            0x45 => (40, IPV4, 0),
-            0x60..=0x6f => (60, IPV6, 0x0f),
-            _ => return None,
-        };
-        let mut bytes = [0xff; Self::MAX];
-        let headers = bytes.get_mut(Self::PREFIX..)?.get_mut(..covers)?;
-        headers.copy_from_slice(head.get(..covers)?);
-        *headers.first_mut()? |= class_bits;
-        for &index in variant {
+/// Puts ones in the fields of the IP header, the UDP header and the BTH that may change on the way.
+///
+/// Returns the length of those headers, or `None` if `head` does not hold them.
+#[inline]
+pub fn mask(head: &mut [u8]) -> Option<usize> {
+    fn set<const LEN: usize>(head: &mut [u8], variant: [usize; 7]) -> Option<usize> {
+        let headers = head.first_chunk_mut::<LEN>()?;
+        for index in variant {
             *headers.get_mut(index)? = 0xff;
         }
-        Some(Self { bytes, covers })
+        Some(LEN)
     }
 
-    /// Returns the bytes with which the CRC starts.
-    #[inline]
-    pub fn bytes(&self) -> &[u8] {
-        let len = self.covers.saturating_add(Self::PREFIX);
-        self.bytes.get(..len).unwrap_or_default()
-    }
-
-    /// Returns how many bytes of the packet those stand for.
-    pub const fn covers(&self) -> usize {
-        self.covers
+    match head.first_mut()? {
+        // TOS, TTL, the two checksums, and the congestion bits.
+        0x45 => set::<40>(head, [1, 8, 10, 11, 26, 27, 32]),
+        // Traffic class, flow label, hop limit, the UDP checksum, and the congestion bits.
+        first @ 0x60..=0x6f => {
+            *first = 0x6f;
+            set::<60>(head, [1, 2, 3, 7, 46, 47, 52])
+        }
+        _ => None,
     }
 }

@@ -5,12 +5,18 @@
 use crate::{for_seeds, wire::any_run};
 use roxe_proto::wire::{
     batch::{self, Layout},
-    Invariant, Middle, BTH_LEN,
+    mask, Middle, BTH_LEN, ICRC_SEED,
 };
 use roxe_simulator::{frame, prelude::*};
 
+fn masked_headers(bytes: &[u8]) -> Vec<u8> {
+    let mut bytes = bytes.to_vec();
+    let len = mask(&mut bytes).unwrap();
+    bytes[..len].to_vec()
+}
+
 fn header_crc(bytes: &[u8]) -> u32 {
-    frame::crc32(!0, Invariant::new(bytes).unwrap().bytes())
+    frame::crc32(ICRC_SEED, &masked_headers(bytes))
 }
 
 #[test]
@@ -47,7 +53,7 @@ fn middle_packets_follow_from_the_first_across_every_carry() {
             (packet, bytes)
         };
         let (packet, bytes) = middle_packet(0);
-        let mut middle = Middle::of(&packet, &bytes, header_crc(&bytes)).unwrap();
+        let mut middle = Middle::of(&packet, &masked_headers(&bytes), header_crc(&bytes)).unwrap();
         for index in 1..8 {
             let (_, bytes) = middle_packet(index);
             middle.advance();

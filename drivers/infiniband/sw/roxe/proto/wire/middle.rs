@@ -61,7 +61,7 @@ impl Middle {
 
     /// Takes a packet that starts with `head`, if the next one can differ only in its numbers.
     ///
-    /// `crc` is the CRC of its [`Invariant`](super::Invariant).
+    /// `head` may be [masked](super::mask), and `crc` is the ICRC's register after its BTH.
     #[inline]
     pub fn of(packet: &Packet, head: &[u8], crc: u32) -> Option<Self> {
         let run = &packet.run;
@@ -75,7 +75,9 @@ impl Middle {
         }
         let id = u16::from_be_bytes(*head.get(4..)?.first_chunk()?);
         let bth = head.get(packet.envelope.header_len() as usize..)?;
-        let bth: [u8; BTH_LEN] = *bth.first_chunk()?;
+        let mut bth: [u8; BTH_LEN] = *bth.first_chunk()?;
+        // Those that follow have no congestion bits.
+        bth[4] = 0;
         // A peer may declare padding in a packet that needs none.
         (bth[1] & 0x30 == 0).then_some(Self {
             bth,
