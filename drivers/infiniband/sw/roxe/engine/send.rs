@@ -121,6 +121,7 @@ impl SendSide {
     pub(super) fn reset(&mut self, qp: &Qp) -> Wire {
         (*self.attributes, self.path, self.route, self.draining) = Default::default();
         self.stream = Stream::default();
+        qp.gathers.store(false, Relaxed);
         (self.mtu, self.stop) = (Mtu::MAX, Stop::IDLE);
         self.discard_requests(qp);
         qp.stop_collecting();
@@ -238,18 +239,27 @@ impl SendSide {
         peer: &mut Peer<'a>,
     ) -> Stop {
         if self.route == Route::Packets && origin == Origin::Doorbell && self.is_stream(turn) {
-            match turn.qp.queues.sq.posted_since(self.requester.unsent()) {
-                stream::BATCH.. => origin = Origin::Worker,
-                _ => {
-                    turn.qp.gathers.store(true, Relaxed);
+            if !self.has_batch(turn.qp) {
+                // Pairs with the timer: that sees the flag, or we see that it has fired.
+                if !turn.qp.gathers.xchg(true, Full) {
                     turn.wake_at(self.stream.deadline());
-                    return Stop::IDLE;
                 }
+                return Stop::IDLE;
             }
+            origin = Origin::Worker;
         }
         let stop = self.work(turn, peer);
         self.stream.note_turn(origin, turn.steps_taken());
         stop
+    }
+
+    fn has_batch(&self, qp: &Qp) -> bool {
+        qp.queues.sq.posted_since(self.requester.unsent()) >= stream::BATCH
+    }
+
+    /// Returns whether the requests that wait are left to a doorbell or to the timer.
+    fn is_gathering(&self, qp: &Qp) -> bool {
+        peek(&qp.gathers) && !self.has_batch(qp)
     }
 
     /// Returns whether the program posts on without waiting, and that could be batched.
@@ -263,7 +273,7 @@ impl SendSide {
             self.stream = Stream::default();
         }
         let batches = |path: &Path| turn.port().takes_batches(path, turn.bh) && !turn.is_hooked();
-        self.stream.is_under_way() && self.path.as_ref().is_some_and(batches)
+        self.stream.is_under_way() && (peek(&qp.gathers) || self.path.as_ref().is_some_and(batches))
     }
 
     fn work<'a>(&mut self, turn: &Turn<'a>, peer: &mut Peer<'a>) -> Stop {
@@ -490,7 +500,9 @@ impl SendSide {
         // Sending from here would let one stream keep the softirq busy, past the FIFO's order.
         turn.end();
         let direct = self.route != Route::Packets;
-        admitted && (direct || self.work(turn, &mut Peer::default()) == Stop::Worker)
+        admitted
+            && (direct || self.work(turn, &mut Peer::default()) == Stop::Worker)
+            && !self.is_gathering(turn.qp)
     }
 
     /// Does with the oldest request as the fault rule says that has hit it.
