@@ -17,6 +17,12 @@ pub fn random() -> u32 {
     unsafe { bindings::roxe_random() }
 }
 
+/// Returns the bytes of memory that the kernel manages.
+pub fn total_memory() -> usize {
+    // SAFETY: This only reads a counter.
+    unsafe { bindings::roxe_total_memory() }
+}
+
 /// Lets other tasks run. May sleep.
 pub fn cond_resched() {
     // SAFETY: `cond_resched` has no preconditions beyond being allowed to sleep.

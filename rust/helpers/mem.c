@@ -27,6 +27,11 @@ void roxe_store_once(void *to, const void *from, size_t len)
 		WRITE_ONCE(*(u8 *)to, *(const u8 *)from);
 }
 
+size_t roxe_total_memory(void)
+{
+	return totalram_pages() << PAGE_SHIFT;
+}
+
 void *roxe_alloc_pages_exact(size_t size, gfp_t flags)
 {
 	return alloc_pages_exact(size, flags);

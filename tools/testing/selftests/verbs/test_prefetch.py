@@ -4,6 +4,7 @@
 import ctypes
 import errno
 import mmap
+import os
 import struct
 from enum import IntEnum
 
@@ -106,6 +107,9 @@ def test_bad_advice_fetches_nothing(host, wait):
         (errno.EFAULT, good[: PAGE + 1]),
     ]:
         assert advise(host, Advice.WRITE, good, bad, wait=wait) == code, bad
+    huge = on_demand(host, 1 << 30)
+    too_many = PAGE * os.sysconf("SC_PHYS_PAGES") // huge.length + 1
+    assert advise(host, Advice.READ, good, *[huge] * too_many, wait=wait) == errno.ENOMEM
     assert advise(host, len(Advice), good, wait=wait) == errno.EOPNOTSUPP
     assert present(good) == []
 

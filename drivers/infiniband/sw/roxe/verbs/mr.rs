@@ -142,15 +142,21 @@ impl<D: Device> rdma::Mr<D> for Mr {
         wait: bool,
     ) -> Result {
         let mut list = KVVec::with_capacity(ranges.len(), GFP_KERNEL_ACCOUNT)?;
+        // More could not be resident at once, and the device's removal would wait for it.
+        let mut room = system::total_memory();
         for range in ranges {
             let missing = Missing::advised(&pd.engine.keys, pd.domain, range, fetch)?;
+            room = room.checked_sub(range.parts().1 as usize).ok_or(ENOMEM)?;
             list.push_within_capacity(missing)?;
         }
         if wait {
             return list.iter().try_for_each(Missing::fetch);
         }
+        // Freeing the list may sleep, so it must outlast a closure that cannot be queued.
+        let list = Arc::new(list, GFP_KERNEL_ACCOUNT)?;
+        let shared = list.clone();
         // No one learns of a failure here, so one range's does not stop the others.
-        let fetch_all = move || list.iter().for_each(|missing| _ = missing.fetch());
+        let fetch_all = move || shared.iter().for_each(|missing| _ = missing.fetch());
         match pd.charge(Resource::Prefetch) {
             Ok(charge) => pd.engine.pagers.try_spawn(move || {
                 fetch_all();
