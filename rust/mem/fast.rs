@@ -16,7 +16,6 @@ use crate::{
 use core::mem;
 use kernel::{
     error::to_result,
-    page::PAGE_SIZE,
     prelude::*,
     sync::Arc, //
 };
@@ -83,7 +82,7 @@ impl Pages {
         let page_size = unsafe { (*list.mr).page_size };
         self.len = 0;
         self.pages.clear();
-        if !page_size.is_power_of_two() || (page_size as usize) < PAGE_SIZE {
+        if !page_size.is_power_of_two() || page_size < PageList::MIN_PAGE_SIZE {
             return Err(EINVAL);
         }
 
@@ -143,6 +142,9 @@ pub struct PageList {
 }
 
 impl PageList {
+    /// NVMe and iSER use pages of this size, however large the kernel's are.
+    pub const MIN_PAGE_SIZE: u32 = 4096;
+
     /// Creates an empty list for up to `limit` pages. May sleep.
     pub fn new(limit: usize) -> Result<Self> {
         let (live, next) = (Pages::new(limit)?, Pages::new(limit)?);

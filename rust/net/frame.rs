@@ -139,7 +139,8 @@ impl Frame {
     /// Adds room to a frame that has none.
     fn extend(&mut self) -> Option<()> {
         let wanted = match self.expected.saturating_sub(self.len) {
-            0 => PAGE_SIZE,
+            // The frame is charged for all of it, so this does not grow with the page size.
+            0 => 4096,
             rest => rest.into(),
         };
         let most = u16::MAX

@@ -19,9 +19,11 @@ use crate::{
     },
     uapi::depth, //
 };
-use kernel::page::PAGE_SIZE;
 use roxe_kernel::{
-    mem::Media,
+    mem::{
+        Media,
+        PageList, //
+    },
     net::Rtnl,
     rdma::verbs::*, //
 };
@@ -64,7 +66,7 @@ pub(crate) fn device(guid: [u8; 8], context: Option<&Context>) -> DeviceAttribut
         kernel_cap_flags: (IBK_ALLOW_USER_UNREG | IBK_ON_DEMAND_PAGING).into(),
         atomic_cap: IB_ATOMIC_HCA,
         max_mr_size: u64::MAX,
-        page_size_cap: (PAGE_SIZE as u32).wrapping_neg().into(),
+        page_size_cap: PageList::MIN_PAGE_SIZE.wrapping_neg().into(),
         max_fast_reg_page_list_len: MAX_FAST_PAGES,
         max_pd: Resource::Pd.limit(),
         max_mr: Resource::Mr.limit(),
