@@ -147,6 +147,16 @@ impl InForce {
         (self.scope.as_ref()).is_some_and(|scope| scope.is_port_down(device))
     }
 
+    /// Returns what the rules need of a QP. QP 1 is silent only for the message at hand.
+    fn interest(&self, subject: &Subject<'_>, service: Service) -> Interest {
+        match (self.is_port_down(subject.device), subject.qp) {
+            (true, Some(Qpn::GSI)) => Interest::Packets,
+            (true, _) => Interest::Silence,
+            (false, _) => (self.lists().map(|list| list.interest(subject, service)))
+                .fold(Interest::None, Interest::max),
+        }
+    }
+
     fn decide(
         &self,
         subject: &Subject<'_>,

@@ -141,6 +141,18 @@ def test_twenty_scopes_at_once_each_get_what_they_get_alone(sends):
     assert len({str(each) for each in alone}) > 10
 
 
+def test_a_held_cm_message_leaves_the_others_their_route(route, lab, traced):
+    route = lab.same_host()  # the message outlasts the test
+    words = ["rping", "-c", "-a", route.server.address(), "-p", 7175]
+    with Check("--fault", "op=request delay=60s", *words, verb="run") as stuck:
+        stuck.wait_for(lambda _: route.client.counter("injected_faults"))
+        stuck.send_signal(9)
+        stuck.finish()
+    before = len(traced("packet", "qp", dir="rx"))
+    assert "ping data" in rping(route, count=1)
+    assert len(traced("packet", "qp", dir="rx")) == before
+
+
 def test_a_scope_fails_its_own_connection_set_up(route):
     words = ["rping", "-a", route.server.address(), "-p", 7175, "-C", 1, "-v"]
     with Process(*AS_NOBODY, *words, "-s") as server:
@@ -153,6 +165,7 @@ def test_a_scope_fails_its_own_connection_set_up(route):
             assert "ping data" not in stuck.finish().output
         assert stuck.status == 128 + 15 and counts(stuck)[0][0] >= 1
 
-        ops = ["request", "reply", "ready"]
-        done = roxe_run(*(f"--fault=op={op} times=all delay=1ms" for op in ops), *words, "-c")
+        rules, deltas = ["request mark", "reply delay=1ms", "ready delay=1ms"], route.deltas()
+        done = roxe_run(*(f"--fault=times=all op={rule}" for rule in rules), *words, "-c")
         assert "ping data" in done.output and counts(done) == [(1, 1), (0, 0), (1, 1)], str(done)
+        deltas.expect(np_ecn_marked_roce_packets=1, np_cnp_sent=0)

@@ -28,6 +28,8 @@ pub(super) fn notify(turn: &Turn<'_>, wire: &mut Wire, packet: &Packet, path: Op
     let path = match packet.run.body {
         // Slowing its requests down would not make a peer's ACKs fewer.
         Body::Ack(..) => None,
+        // All users share QP 1, and a mark may come from the fault rule of one.
+        _ if turn.qp.number == Qpn::GSI => None,
         Body::Datagram { source, .. } => (turn.port().gids)
             .reverse(&packet.envelope, turn.link())
             .map(|path| between(path, turn.qp.number, source)),

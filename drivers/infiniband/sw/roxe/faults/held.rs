@@ -2,7 +2,10 @@
 
 //! The packets that rules make a QP hold back.
 
-use super::Rules;
+use super::{
+    InForce,
+    Rules, //
+};
 use crate::prelude::*;
 use roxe_kernel::net::{
     Frame,
@@ -49,7 +52,14 @@ pub(super) struct HeldPacket {
     pub(super) due: Time,
     /// Whether it leaves early, after the QP's next packet.
     pub(super) gives_way: bool,
-    pub(super) _ticket: Ticket,
+    pub(super) ticket: Ticket,
+}
+
+impl HeldPacket {
+    /// Returns whether one of `rules` holds it. QP 1 also has the packets of others' scopes.
+    pub(super) fn is_held_by(&self, rules: &InForce) -> bool {
+        rules.lists().any(|list| Arc::ptr_eq(list, &self.ticket.0))
+    }
 }
 
 /// The packets of one QP, by the time they are due.
@@ -74,6 +84,10 @@ impl Held {
             return Err(Undelivered::Refused);
         }
         Ok(())
+    }
+
+    pub(super) fn has(&self, wanted: impl Fn(&HeldPacket) -> bool) -> bool {
+        self.0.iter().any(|packet| wanted(packet))
     }
 
     /// Takes the first packet that is `wanted`.

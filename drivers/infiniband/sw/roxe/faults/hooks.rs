@@ -51,6 +51,9 @@ use roxe_proto::{
 /// How long a packet waits to be overtaken. It is below the usual ACK timeout of 67 ms.
 const REORDER_WAIT_NS: u64 = 50_000_000;
 
+/// Asking this many rules costs a turn one step.
+const RULES_IN_STEP: usize = 128;
+
 /// A request that a rule has hit.
 pub(crate) struct Injection {
     pub(crate) index: u32,
@@ -113,6 +116,8 @@ struct State {
     /// A QP has these once a rule with a chance has looked at it.
     ordinals: Option<KBox<Ordinals>>,
     connection: Option<Known>,
+    /// What the rules need of the QP, and the epoch for which that is known.
+    interest: Option<(Interest, u64)>,
 }
 
 /// The hooks of one QP. Their callers hold one of its locks, unless they say otherwise.
@@ -150,6 +155,7 @@ impl Hooks {
     fn change<R>(&self, bh: &Bh, change: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock(bh);
         self.disarmed.store(0, Relaxed);
+        state.interest = None;
         change(&mut state)
     }
 
@@ -182,22 +188,19 @@ impl Hooks {
     fn rearm(&self, bh: &Bh) -> Interest {
         let epoch = EPOCH.load(Acquire);
         self.consult(bh, |rules, subject, state| {
-            let down = rules.is_port_down(subject.device);
-            if down && self.qp != Qpn::GSI {
-                return Interest::Silence;
-            }
-            // Packets that are held outlast their rule, and so does the need to see those behind.
-            if down || state.held.next_due().is_some() {
-                return Interest::Packets;
-            }
-            let each = rules
-                .lists()
-                .map(|list| list.interest(&subject, self.service));
-            let interest = each.max().unwrap_or(Interest::None);
-            if interest == Interest::None {
+            let interest = match state.interest {
+                Some((interest, known)) if known == epoch => interest,
+                _ => rules.interest(&subject, self.service),
+            };
+            state.interest = Some((interest, epoch));
+            if interest == Interest::None && state.held.next_due().is_none() {
                 self.disarmed.store(epoch, Relaxed);
             }
-            interest
+            // Packets that are held outlast their rule, and so does the need to see those behind.
+            match state.held.has(|packet| packet.is_held_by(rules)) {
+                true => interest.max(Interest::Packets),
+                false => interest,
+            }
         })
     }
 
@@ -215,6 +218,10 @@ impl Hooks {
             if state.ordinals.is_none() && rules.lists().any(|list| list.has_chance()) {
                 let flags = GFP_NOWAIT | __GFP_NOWARN;
                 state.ordinals = KBox::new(Ordinals::default(), flags).ok();
+            }
+            let count = rules.lists().map(|list| list.len());
+            for _ in 0..count.fold(0, usize::saturating_add) / RULES_IN_STEP {
+                qp.step();
             }
             let mut ordinals = state.ordinals.as_deref_mut();
             ordinals.iter_mut().for_each(|ordinals| ordinals.advance());
@@ -348,7 +355,9 @@ impl Hooks {
             (!op.is_response()).then_some(size),
         );
         let (hit, list) = self.decide(qp, Occasion::Packet(op), peer, size).unzip();
-        let overtaken = self.state.lock(bh).held.take(|packet| packet.gives_way);
+        let overtaken = self.consult(bh, |rules, _, state| {
+            (state.held).take(|packet| packet.gives_way && packet.is_held_by(rules))
+        });
         let emit = |frame| qp.port().emit(path, frame, bh);
         let hold = |frame, nanos, gives_way| {
             let due = Time(system::now()).after(nanos);
@@ -357,7 +366,7 @@ impl Hooks {
                 path: *path,
                 due,
                 gives_way,
-                _ticket: list.and_then(Ticket::new).ok_or(Undelivered::Refused)?,
+                ticket: list.and_then(Ticket::new).ok_or(Undelivered::Refused)?,
             };
             // The other side may have found the rule spent since it hit.
             self.change(bh, |state| state.held.push(packet))?;

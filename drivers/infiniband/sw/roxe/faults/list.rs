@@ -21,7 +21,8 @@ use roxe_proto::faults::{
     Subject, //
 };
 
-/// Moves whenever any list changes, under its lock. A QP looks at its rules once after each move.
+/// Moves whenever a list changes or a rule is spent, under the list's lock. A QP works out what its
+/// rules need of it once after each move.
 pub(super) static EPOCH: Atomic<u64> = Atomic::new(0);
 
 fn next_epoch() -> u64 {
@@ -73,6 +74,10 @@ impl Rules {
 
     pub(crate) fn get(&self, place: usize) -> Option<Entry> {
         self.entries.lock().get(place).copied()
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.entries.lock().len()
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = Entry> + '_ {
@@ -143,6 +148,9 @@ impl Rules {
     ) -> Option<Hit> {
         let mut entries = self.entries.lock();
         let entry = faults::decide(entries.get_mut(places)?, subject, occasion, ordinals, taken)?;
+        if !entry.is_live() {
+            next_epoch();
+        }
         let (action, id) = (entry.rule.action, entry.id);
         Some(Hit { action, id })
     }
