@@ -33,8 +33,6 @@ use kernel::{
 
 /// The lowest index of a foreign netdev.
 pub(super) const FIRST: u32 = 1 << 31;
-/// The index of a netdev that a port does not know, which leads nowhere.
-pub(super) const UNKNOWN: u32 = u32::MAX;
 /// How many an endpoint holds at most. Each has a route cache, and a pod can stack more on its own.
 pub(super) const MAX: usize = 256;
 

@@ -105,7 +105,7 @@ impl Port {
     pub fn new() -> Result<Arc<Self>> {
         let port = Self {
             own: RcuCell::new(None),
-            foreign: Table::new(0..=foreign::UNKNOWN - foreign::FIRST - 1)?,
+            foreign: Table::new(0..=foreign::FIRST - 1)?,
         };
         Ok(Arc::new(port, GFP_KERNEL)?)
     }
@@ -137,12 +137,11 @@ impl Port {
     }
 
     /// Returns the index of `netdev` for a [`Flow`]. In the port's namespace that is the kernel's.
-    pub fn ifindex_of(&self, netdev: &NetDevice) -> u32 {
+    pub fn ifindex_of(&self, netdev: &NetDevice) -> Option<u32> {
         let section = rcu::read_lock();
         match self.own.get(&section) {
-            Some(own) if own.routes.net() == netdev.net() => netdev.info().ifindex,
-            _ => (self.find_foreign(|other| ptr::eq(&*other.netdev, netdev)))
-                .unwrap_or(foreign::UNKNOWN),
+            Some(own) if own.routes.net() == netdev.net() => Some(netdev.info().ifindex),
+            _ => self.find_foreign(|other| ptr::eq(&*other.netdev, netdev)),
         }
     }
 

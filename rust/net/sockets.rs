@@ -231,19 +231,19 @@ impl<T: Endpoint> Receivers<T> {
     /// Finds the endpoint that a packet reaches through a foreign netdev, and notes that in it.
     #[inline(never)]
     fn find_foreign<'a>(&'a self, skb: &mut Skb, bh: &'a Bh) -> Option<&'a Receiver<T>> {
-        let arrival = skb.ifindex();
+        let (arrival, mut on_netdev) = (skb.ifindex(), None);
         for (_, receiver) in self.foreign.entries(bh) {
-            skb.set_ifindex(Some(receiver.ifindex));
-            let is_for_it = match arrival {
-                Some(_) => receiver.netdev == skb.device() as usize,
-                None => receiver.endpoint.has_address_of(skb),
-            };
-            if is_for_it {
-                return Some(receiver);
+            if arrival.is_none() || receiver.netdev == skb.device() as usize {
+                skb.set_ifindex(Some(receiver.ifindex));
+                // A netdev on a bond is on top of each slave, but only one has its addresses.
+                if receiver.endpoint.has_address_of(skb) {
+                    return Some(receiver);
+                }
+                on_netdev = on_netdev.or(arrival.and(Some(receiver)));
             }
         }
-        skb.set_ifindex(arrival);
-        None
+        skb.set_ifindex(on_netdev.map(|receiver| receiver.ifindex).or(arrival));
+        on_netdev
     }
 }
 

@@ -148,7 +148,7 @@ impl rdma::Device for Device {
 
     fn add_gid(&self, entry: GidEntry<'_>) -> Result {
         let port = &self.engine.port;
-        port.gids.add(&entry, port.net.ifindex_of(entry.netdev))
+        (port.gids).add(&entry, port.net.ifindex_of(entry.netdev).ok_or(ENODEV)?)
     }
 
     fn remove_gid(&self, index: u16) {

@@ -15,12 +15,10 @@ from support.lab import Route, inside
 from support.names import GRH, Status, Type
 from support.requests import Destination, send, write
 from support.verbs import Host, Qp, join
-from support.wait import DEBUG_KERNEL, wait_until
+from support.wait import wait_until
 from wire.traffic import at_address, exchange, hosts, ip_batch, rping
 
 pytestmark = pytest.mark.slow
-
-needs_macvlan = pytest.mark.skipif(DEBUG_KERNEL, reason="this kernel has no macvlan or ipvlan")
 
 MACVLAN = "macvlan mode bridge"
 MULTICAST_QP = 0xFFFFFF
@@ -73,7 +71,6 @@ def host_in(device):
     return host
 
 
-@needs_macvlan
 @pytest.mark.parametrize(
     "kind",
     [
@@ -109,7 +106,6 @@ def test_pods_reach_a_remote_host_and_each_other(lab, kind):
     rping(between, 6 if kind == MACVLAN else 4)
 
 
-@needs_macvlan
 def test_each_pod_in_a_group_gets_one_copy(lab):
     wire = lab.wire()
     ends = [wire.client, *(pod(lab, wire.server, MACVLAN, host) for host in (11, 12))]
@@ -129,7 +125,6 @@ def test_each_pod_in_a_group_gets_one_copy(lab):
     assert "030281EF" not in table(ends[1].netns, "igmp")
 
 
-@needs_macvlan
 def test_tenants_with_the_same_addresses_do_not_meet(lab):
     wire, tenants = lab.wire(), []
     for vlan in (10, 20):
@@ -207,15 +202,33 @@ def test_port_that_is_taken_in_a_pod(lab, kernel_log):
 
 
 def test_a_pod_cannot_make_a_link_hold_netdevs_without_limit(lab, kernel_log):
-    netdev = pod(lab, lab.same_host().server, "vlan id 7", 2).netdev
+    wire = lab.wire()
+    node, remote = wire.server, pod(lab, wire.client, "vlan id 8", 1, 0xF013)
+    netdev = pod(lab, node, "vlan id 7", 2).netdev
     stack = (f"link add more{n} link {netdev.name} type vlan id {n}" for n in range(2, 258))
     ip_batch(netdev.netns, *stack)
     kernel_log.wait_for("cannot serve more257 in its namespace")
+    late = pod(lab, node, "vlan id 8", 2, 0xF013)
+    kernel_log.wait_for(f"unable to add gid {late.gid()}")
     ip_batch(netdev.netns, f"link del {netdev.name}")
     assert not bound(netdev.netns)
+    ip_batch(late.netns, f"link set {late.netdev.name} down", f"link set {late.netdev.name} up")
+    exchange(Route(remote, late))
 
 
-@needs_macvlan
+def test_a_pod_on_a_bond_belongs_to_the_active_slaves_link(lab):
+    near, far = lab.veth(far=lab.netns())
+    spare = lab.netdev(netns=far.netns)
+    remote = pod(lab, lab.link(near), "vlan id 7", 1, 0xF014)
+    _, node = lab.link(spare), lab.link(far)
+    script = ["link add upper up type bond mode active-backup"]
+    for slave in (far, spare):
+        script += [f"link set {slave.name} down", f"link set {slave.name} master upper"]
+    ip_batch(far.netns, *script)
+    netdev = child(lab, Netdev("upper", far.netns), "vlan id 7", lab.netns(), 0xF014, 2)
+    exchange(Route(remote, replace(node, netdev=netdev)))
+
+
 def test_the_host_reaches_a_pod_through_a_child_of_its_own(lab):
     node = lab.wire().server
     first, address = pod(lab, node, MACVLAN, 11), node.address() + "0"
@@ -232,7 +245,6 @@ def test_the_host_reaches_a_pod_through_a_child_of_its_own(lab):
         rping(Route(host, first))
 
 
-@needs_macvlan
 def test_a_pods_own_link_comes_before_the_parents(lab):
     wire = lab.wire()
     shared = pod(lab, wire.server, MACVLAN, 11)
