@@ -42,6 +42,7 @@ use crate::{
     queue::Receive,
     stats::Direction, //
 };
+use roxe_kernel::sync::smp_mb;
 use roxe_proto::responder::{
     Config,
     Host as _,
@@ -272,6 +273,8 @@ impl RecvSide {
             }
         }
         // The last WQE is reported after the error. Whoever reports that then gives another turn.
+        // The barrier pairs with the move to ERR, which may have been under the send lock alone.
+        smp_mb();
         if !qp.unreported.load(Acquire) && !core::mem::replace(&mut self.flushed, true) {
             if shared {
                 turn.owe(Due::Event(ib::IB_EVENT_QP_LAST_WQE_REACHED));
