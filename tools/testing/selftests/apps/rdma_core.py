@@ -45,7 +45,7 @@ def neutral_files() -> list[str]:
 @contextlib.contextmanager
 def huge_pages() -> Iterator[None]:
     """Reserve the huge pages without which some cases skip themselves."""
-    pool = Path("/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages")
+    pool = Path("/proc/sys/vm/nr_hugepages")
     before = int(pool.read_text())
     pool.write_text(str(before + 8))
     try:

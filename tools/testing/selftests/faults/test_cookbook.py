@@ -66,6 +66,8 @@ def test_every_failure_in_turn(device):
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(("recipe", "hits"), [("pytest", 2), ("cargo", 1)])
 def test_suites_that_break_their_own_tests(device, tmp_path, recipe, hits):
+    if not shutil.which(recipe):
+        pytest.skip("a guest of another architecture has no Rust compiler")
     shutil.copytree(CHECKOUT / "Documentation/examples", tmp_path / "Documentation/examples")
     with contextlib.chdir(tmp_path):
         output = COOKBOOK.run(recipe, device, CARGO_HOME=tmp_path)

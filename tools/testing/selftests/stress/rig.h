@@ -23,7 +23,7 @@
 
 #define KIB 1024L
 #define MIB (KIB * KIB)
-#define PAGE 4096
+#define PAGE getpagesize()
 #define QKEY 0x11111111
 #define SECOND 1000000000L
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))

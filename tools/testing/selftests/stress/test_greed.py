@@ -2,6 +2,7 @@
 """No load keeps a CPU from other work, and no user takes all memory."""
 
 import errno
+import mmap
 from pathlib import Path
 
 import pytest
@@ -77,7 +78,8 @@ def hoard(form, device, kind, *limits):
 
 @short_only
 def test_regions_meet_the_limit_on_locked_memory(form, device):
-    assert hoard(form, device, "mr", "prlimit", f"--memlock={MIB}") == (f"256 {errno.ENOMEM}\n", 0)
+    limit = f"--memlock={256 * mmap.PAGESIZE}"
+    assert hoard(form, device, "mr", "prlimit", limit) == (f"256 {errno.ENOMEM}\n", 0)
 
 
 @short_only

@@ -7,7 +7,7 @@ import re
 from support.wait import wait_until
 
 _TROUBLE = re.compile(
-    r"WARNING:|BUG:|kernel BUG|Oops|Call Trace:|UBSAN:|blocked for more than|detected stall"
+    r"WARNING:|BUG:|kernel BUG|Oops|Call [Tt]race:|UBSAN:|blocked for more than|detected stall"
     r"|rust_kernel: panicked|waiting for \S+ to become free|hard LOCKUP|ODEBUG:"
 )
 

@@ -14,6 +14,8 @@ from support.requests import Span, pattern, read, send, write
 from support.verbs import Qp, Srq, refused
 
 MIB = 1 << 20
+#: What one page of page-table entries maps.
+HUGE = mmap.PAGESIZE**2 // 8
 
 
 @pytest.fixture
@@ -33,17 +35,17 @@ def round_trip(qp, remote):
 
 def test_huge_pages(huge_pages, connect):
     a, b = connect()
-    address = b.host.map(4 * MIB, mmap.MAP_PRIVATE | native.MAP_HUGETLB)
-    region = b.host.register(address + 4099, 3 * MIB, FULL | Access.HUGETLB)
-    round_trip(a, region[2 * MIB - 20_000 :][:40_000])
+    address = b.host.map(2 * HUGE, mmap.MAP_PRIVATE | native.MAP_HUGETLB)
+    region = b.host.register(address + 4099, HUGE + MIB, FULL | Access.HUGETLB)
+    round_trip(a, region[HUGE - 20_000 :][:40_000])
 
 
 def test_transparent_huge_pages(connect):
     a, b = connect()
-    address = b.host.map(6 * MIB)
-    assert native.libc.madvise(address, 6 * MIB, mmap.MADV_HUGEPAGE) == 0
-    region = b.host.register(address + 5, 6 * MIB - 5)
-    boundary = 2 * MIB + -region.addr % (2 * MIB)
+    address = b.host.map(3 * HUGE)
+    assert native.libc.madvise(address, 3 * HUGE, mmap.MADV_HUGEPAGE) == 0
+    region = b.host.register(address + 5, 3 * HUGE - 5)
+    boundary = HUGE + -region.addr % HUGE
     round_trip(a, region[boundary - 20_000 :][:40_000])
 
 

@@ -11,6 +11,7 @@ from support.requests import fetch_add, pattern, read, send, write
 from support.wait import wait_until
 
 SIZE = 70_000
+PAGE = mmap.PAGESIZE
 
 
 def on_demand(host, size=SIZE):
@@ -19,7 +20,7 @@ def on_demand(host, size=SIZE):
 
 
 def discard(span):
-    assert native.libc.madvise(span.addr & ~4095, span.length, mmap.MADV_DONTNEED) == 0
+    assert native.libc.madvise(span.addr & -PAGE, span.length, mmap.MADV_DONTNEED) == 0
 
 
 def test_capabilities(host):
@@ -84,14 +85,14 @@ def test_memory_that_has_gone_fails_only_its_qp(connect, change, side):
     local, remote = on_demand(a.host), on_demand(b.host)
     request = read(local, remote) if side == "local" else write(local, remote)
     a.do(request)
-    page = ((local if side == "local" else remote).addr + 8192) & ~4095
+    page = ((local if side == "local" else remote).addr + 2 * PAGE) & -PAGE
     if change == "munmap":
-        native.libc.munmap(page, 4096)
+        native.libc.munmap(page, PAGE)
     else:
-        native.libc.mprotect(page, 4096, mmap.PROT_READ)
+        native.libc.mprotect(page, PAGE, mmap.PROT_READ)
     status = a.attempt(request)
     # The hole is filled again, or the host would later unmap what came to lie there.
-    native.map_memory(4096, mmap.MAP_PRIVATE | native.MAP_FIXED, page)
+    native.map_memory(PAGE, mmap.MAP_PRIVATE | native.MAP_FIXED, page)
     assert status == (Status.LOC_PROT_ERR if side == "local" else Status.REM_ACCESS_ERR)
     other.do(request)
 
