@@ -146,7 +146,8 @@ def test_a_cgroup_that_allows_no_context(device):
 def test_from_no_module_to_no_device(alone, lab):
     none = {"devices": ("problem", "rdma link add")}
     Report().expect(module=("problem", '"modprobe roxe"'), **none)
-    other_kernel = hide("/lib/modules/*") + "cd /lib/modules/*; : >modules.dep;"
+    modules = "/lib/modules/$(uname -r)"
+    other_kernel = f"{hide(modules)} : >{modules}/modules.dep;"
     Report(after=other_kernel).expect(module=("problem", "not installed for Linux"), **none)
 
     run("modprobe", "roxe")

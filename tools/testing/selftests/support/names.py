@@ -1,9 +1,17 @@
 # SPDX-License-Identifier: GPL-2.0
 """libibverbs's constants under short names, so that scenarios and failures read well."""
 
-from enum import IntEnum, IntFlag
+from enum import EnumType, IntEnum, IntFlag
+from types import SimpleNamespace
 
-import pyverbs.enums as e
+try:
+    import pyverbs.enums as e
+except ImportError:
+    # Later releases keep each constant in the class of its enum.
+    from pyverbs import libibverbs_enums
+
+    kinds = [kind for kind in vars(libibverbs_enums).values() if isinstance(kind, EnumType)]
+    e = SimpleNamespace(**{name: int(n) for kind in kinds for name, n in kind.__members__.items()})
 
 
 def _members(prefix: str, names: str) -> dict[str, int]:

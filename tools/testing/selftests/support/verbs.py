@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from ipaddress import IPv6Address
 from typing import Any, Self
 
-import pyverbs.enums as e
 from pyverbs.addr import AH, GID, AHAttr, GlobalRoute
 from pyverbs.cq import CQ, CompChannel
 from pyverbs.device import Context
@@ -27,7 +26,7 @@ from pyverbs.wr import SGE, RecvWR
 
 from support import native
 from support.device import Device, gid_of
-from support.names import FULL, QKEY, Access, Event, State, Status, Type, WcFlag
+from support.names import FULL, QKEY, Access, Event, State, Status, Type, WcFlag, e
 from support.requests import Destination, Request, Span, Spans, sges
 from support.wait import wait_until
 

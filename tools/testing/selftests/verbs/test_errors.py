@@ -2,8 +2,7 @@
 """The statuses, events and states that hardware gives when an RC request is wrong."""
 
 import pytest
-import pyverbs.enums as e
-from support.names import FULL, Access, Event, Op, State, Status
+from support.names import FULL, Access, Event, Op, State, Status, e
 from support.requests import (
     Request,
     compare_swap,

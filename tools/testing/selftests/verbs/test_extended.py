@@ -6,9 +6,8 @@ import errno
 import socket
 
 import pytest
-import pyverbs.enums as e
 from pyverbs.cq import CQEX, CqInitAttrEx, PollCqAttr
-from support.names import FULL, GRH, Access, Event, Flag, Status, Type, WcOp
+from support.names import FULL, GRH, Access, Event, Flag, Status, Type, WcOp, e
 from support.requests import pattern, send, sges
 from support.verbs import Cq, Qp, join
 from support.wait import wait_until

@@ -4,9 +4,8 @@
 import mmap
 
 import pytest
-import pyverbs.enums as e
 from support import native
-from support.names import FULL, GRH, Access, Status, Type
+from support.names import FULL, GRH, Access, Status, Type, e
 from support.requests import fetch_add, pattern, read, send, write
 from support.wait import wait_until
 

@@ -8,10 +8,9 @@ import re
 from pathlib import Path
 
 import pytest
-import pyverbs.enums as e
 from apps.recipes import Page
 from support import native
-from support.names import FULL, Access, Status
+from support.names import FULL, Access, Status, e
 from support.requests import fetch_add, pattern, send, write
 from support.verbs import refused
 from support.wait import DEBUG_KERNEL, wait_until

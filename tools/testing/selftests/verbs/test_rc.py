@@ -2,8 +2,7 @@
 """Every RC operation, with its data and its completions."""
 
 import pytest
-import pyverbs.enums as e
-from support.names import Flag, Status, WcFlag, WcOp
+from support.names import Flag, Status, WcFlag, WcOp, e
 from support.requests import compare_swap, fetch_add, pattern, read, send, write
 from support.verbs import Qp
 

@@ -4,8 +4,7 @@
 import errno
 
 import pytest
-import pyverbs.enums as e
-from support.names import GRH, Event, State, Status, Type
+from support.names import GRH, Event, State, Status, Type, e
 from support.requests import read, send, write
 from support.verbs import DEFAULTS, Qp, join, refused
 from support.wait import wait_until

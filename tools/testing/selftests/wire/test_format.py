@@ -5,12 +5,11 @@ The peer checks every packet's lengths, ICRC and fixed fields as it arrives.
 """
 
 import pytest
-import pyverbs.enums as e
 from scapy.contrib.roce import BTH
 from scapy.layers.inet import IP, UDP
 from scapy.layers.inet6 import IPv6
 from support.command import run
-from support.names import QKEY, Flag, Status, Type
+from support.names import QKEY, Flag, Status, Type, e
 from support.requests import (
     Destination,
     compare_swap,

@@ -2,9 +2,8 @@
 """What an RC requester does with ACKs, sequence NAKs and gaps in its responses."""
 
 import pytest
-import pyverbs.enums as e
 from pyverbs.base import inc_rkey
-from support.names import FULL, Access, Flag, State, Status
+from support.names import FULL, Access, Flag, State, Status, e
 from support.requests import bind, fetch_add, invalidate, pattern, read, send, write
 from wire.packets import ACK_NO_CREDITS, NAK_ACCESS, NAK_SEQUENCE, RNR, Opcode, Packet
 from wire.peer import MTU, P, ack, adding, answer, read_data, reading, sending, writing

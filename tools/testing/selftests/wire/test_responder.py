@@ -2,9 +2,8 @@
 """What an RC responder does with good requests, gaps, duplicates and missing receives."""
 
 import pytest
-import pyverbs.enums as e
 from pyverbs.base import inc_rkey
-from support.names import FULL, Access, Event, State, Status, WcFlag, WcOp
+from support.names import FULL, Access, Event, State, Status, WcFlag, WcOp, e
 from support.requests import bind, pattern
 from support.verbs import Cq, Qp
 from wire.packets import NAK_ACCESS, NAK_SEQUENCE, RNR, Opcode, Packet
