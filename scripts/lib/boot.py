@@ -31,19 +31,20 @@ class Board(NamedTuple):
     """What QEMU and the kernel are told on one architecture."""
 
     machine: str
-    emulated_cpu: str
+    emulation: str
     kernel_options: str
 
 
 BOARDS = {
-    # `rep movsb` and a fifth level of page tables are slow under emulation.
+    # `rep movsb` and a fifth level of page tables are slow under emulation. If a busy host
+    # preempts the calibration against the PIT, the guest's clock runs several times too fast.
     "x86_64": Board(
         "q35,sata=off,smbus=off,i8042=off",
-        "max,-erms,-fsrm,-la57",
+        "-cpu max,-erms,-fsrm,-la57 -machine pit=off,pic=off",
         "console=ttyS0 tsc=reliable no_timer_check",
     ),
     # This CPU has 16 KiB pages, but no pointer authentication, which is slow too.
-    "aarch64": Board("virt,gic-version=max", "cortex-a76", "console=ttyAMA0"),
+    "aarch64": Board("virt,gic-version=max", "-cpu cortex-a76", "console=ttyAMA0"),
 }
 
 # The first line of anything that a healthy kernel never prints.
@@ -132,7 +133,7 @@ def machine(args: argparse.Namespace) -> list[str]:
     if args.kvm:
         cpu = ["-accel", "kvm", "-cpu", "host"]
     else:
-        cpu = ["-cpu", board.emulated_cpu]
+        cpu = board.emulation.split()
         cpu += ["-icount", "shift=0"] if args.icount else ["-accel", "tcg,thread=multi"]
     command = [
         *(f"qemu-system-{args.machine}", "-nodefaults", "-display", "none", "-no-reboot", *cpu),
