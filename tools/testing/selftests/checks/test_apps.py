@@ -59,8 +59,14 @@ def test_rdma_core_suite(checked, route):
         test_rdma_core.test_suite(route)
 
 
+@pytest.fixture
+def mended_ucx(monkeypatch):
+    """UCX reuses the buffer of a UD connection request too soon, unless that is sent inline."""
+    monkeypatch.setenv("UCX_UD_VERBS_TX_MIN_INLINE", "128")
+
+
 @pytest.mark.parametrize("transport", ["rc_verbs", "ud_verbs"])
-def test_ucx(checked, route, transport):
+def test_ucx(checked, route, transport, mended_ucx):
     with checked(route.client, route.server):
         test_hpc.test_ucx_perftest(route, transport)
 
@@ -72,9 +78,7 @@ def test_libfabric(checked, route, endpoint):
 
 
 @pytest.mark.timeout(400)
-def test_open_mpi(checked, local_route, alltoall, monkeypatch):  # noqa: F811
-    # UCX reuses the buffer of a UD connection request too soon, unless that is sent inline.
-    monkeypatch.setenv("UCX_UD_VERBS_TX_MIN_INLINE", "128")
+def test_open_mpi(checked, local_route, alltoall, mended_ucx):  # noqa: F811
     with checked(local_route.client, local_route.server):
         test_hpc.test_mpi_alltoall(local_route, alltoall)
 
