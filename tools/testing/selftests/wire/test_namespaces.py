@@ -167,7 +167,10 @@ def test_namesakes_have_their_own_files_also_after_a_rename_or_a_move(exclusive_
     def add(name, netns=None):
         """Mark a new device by a rule, and return the index that `rdma dev` shows."""
         netdev = lab.netdev(netns=netns)
-        run("rdma", "link", "add", name, "type", "roxe", "netdev", netdev.name, netns=netns)
+        words = "rdma", "link", "add", name, "type", "roxe", "netdev", netdev.name
+        with Process(*words, netns=netns) as adding:
+            if os.strerror(errno.ENFILE) in adding.wait(check=False):
+                pytest.skip("in this kernel, no two devices have one name")
         (index,) = (dev["ifindex"] for dev in rdma("dev", "show", name, netns=netns))
         directory = name if (root / name).exists() else f"{name}@{index}"
         (root / directory / "faults").write_text(f"qp={1000 + index} drop")
