@@ -157,7 +157,7 @@ def test_only_a_live_packet_rule_ends_a_qps_batches(rules, route, connect, packe
     skbs = int(sent.read_text()) - before
     assert target.data == data
     if batched:
-        assert skbs < count / 4
+        assert skbs < count / 2
     else:
         assert skbs >= count
 

@@ -16,7 +16,7 @@ from support.names import Status, Type
 from support.requests import pattern, read, send, write
 from support.tools import perftest
 from support.verbs import Cq, Host, Qp, join
-from support.wait import wait_until
+from support.wait import DEBUG_KERNEL, wait_until
 from wire.packets import icrc, is_roce, parse
 from wire.peer import Tap
 from wire.traffic import at_address, exchange, hosts, ip_batch, on_first_cpu, qdisc, rping, switched
@@ -39,6 +39,11 @@ def jumbo(lab):
     return lab.wire(mtu=4200)
 
 
+def needs(feature):
+    if DEBUG_KERNEL:
+        pytest.skip(f"the debug kernel has no {feature}")
+
+
 def at(netdev, command):
     """Run a command in the netdev's namespace. DEV stands for its name."""
     return run(*command.replace("DEV", netdev.name).split(), netns=netdev.netns)
@@ -58,6 +63,7 @@ def shaped(netdev, mbits, queue):
 @contextlib.contextmanager
 def queued(netdev, field):
     """Give a list that ends up with a field of each skb of data that the netdev was given."""
+    needs("BTF, by which a probe finds an skb's fields")
 
     def define(line):
         with (TRACING / "dynamic_events").open("r+") as events:
@@ -78,15 +84,13 @@ def queued(netdev, field):
 
 @contextlib.contextmanager
 def stopped(netdev):
-    """Hold all that the netdev is given from now on. The block must add little to that."""
+    """Hold all that the netdev is given from now on, and wait for the backlog to settle."""
     at(netdev, "tc qdisc add dev DEV root plug limit 100000000")
-    with queued(netdev, "truesize") as sizes:
-        yield
-        wait_until(lambda: queue_of(netdev)["backlog"] > 4096, "data in the qdisc")
-        last = None
-        while last != (last := queue_of(netdev)["backlog"]):
-            pass
-    assert 0 < sum(sizes) <= 512 * KIB
+    yield
+    wait_until(lambda: queue_of(netdev)["backlog"] > 4096, "data in the qdisc")
+    last = None
+    while last != (last := queue_of(netdev)["backlog"]):
+        pass
 
 
 def release(netdev):
@@ -99,9 +103,9 @@ def test_a_qp_waits_for_a_stopped_qdisc(jumbo, kind, verb):
         qp, _ = join(Qp(client, kind), Qp(server, kind), path_mtu=MTU_4096, timeout=22)
         local, remote = client.memory(pattern(2 * MIB)), server.memory(pattern(2 * MIB, 1))
         netdev = (jumbo.client if verb is write else jumbo.server).netdev
-        with stopped(netdev):
+        with queued(netdev, "truesize") as sizes, stopped(netdev):
             qp.post(verb(local, remote))
-        assert qp.scq.poll() == []
+        assert 0 < sum(sizes) <= 512 * KIB and qp.scq.poll() == []
         release(netdev)
         assert qp.scq.next().status == Status.SUCCESS
         wait_until(lambda: local.data == remote.data, "the data")
@@ -134,6 +138,7 @@ def test_packets_in_a_qdisc_outlive_their_qp_link_and_module(unplugged, jumbo, f
 
 @pytest.mark.parametrize(("kind", "size"), [(Type.UD, 4 * KIB), (Type.UC, 64 * KIB)])
 def test_no_more_is_lost_in_the_qdisc_than_of_udp(jumbo, kind, size):
+    needs("UDP that is fast enough to fill the queue")
     netdev, packets = jumbo.client.netdev, 1024
 
     def lost(flood):
@@ -175,10 +180,14 @@ def test_a_qp_keeps_to_one_transmit_queue_under_xps(jumbo):
 
 
 def assert_no_resend(route, test, *options):
-    deltas = route.deltas()
-    perftest(route, test, *options, "-u", 20)  # a busy host must not cause a timeout
-    assert deltas["sent_pkts"] > 4000
-    assert deltas["resent_pkts"] == deltas["duplicate_request"] == 0, deltas.moved()
+    """A host that stalls one CPU for longer than a gap is waited for spoils a run: try three."""
+    for _ in range(3):
+        deltas = route.deltas()
+        perftest(route, test, *options, "-u", 20)  # a busy host must not cause a timeout
+        assert deltas["sent_pkts"] > 4000
+        if deltas["resent_pkts"] == deltas["duplicate_request"] == 0:
+            return
+    pytest.fail(f"each run had resends, the last with {deltas.moved()}")
 
 
 @pytest.mark.parametrize("segments", [65535, 1])
@@ -204,6 +213,7 @@ def test_a_stream_of_writes_leaves_room_for_read_responses(jumbo):
 
 
 def test_equal_routes_share_the_qps(lab):
+    needs("multipath routes")
     near, far = lab.veth(lab.netns(), lab.netns())
     device, macs = lab.link(near), {"02:00:00:00:00:01", "02:00:00:00:00:02"}
     for ip, remote in ((4, "198.51.100.1"), (6, "2001:db8::1")):
@@ -255,6 +265,7 @@ def nics(lab):
 @contextlib.contextmanager
 def packets_per_skb(*devices):
     """Give a list that ends up with that for each device's output and input, at the firewall."""
+    needs("nftables")
     hooks = {"output": "sent_pkts", "input": "rcvd_pkts"}
     rules = "flush ruleset\ntable inet count {\n"
     for hook in hooks:
