@@ -111,3 +111,9 @@ pub fn has_backlog_besides(cpu: CpuId) -> bool {
     };
     (0..nr_cpu_ids()).any(|other| other != cpu.as_u32() && is_busy(other))
 }
+
+/// Returns whether a CPU that is not isolated from workers is idle just now.
+pub fn has_idle_cpu() -> bool {
+    // SAFETY: The function takes nothing, and reads state that may be read in any context.
+    unsafe { bindings::roxe_has_idle_cpu() }
+}

@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
+#include <linux/context_tracking_state.h>
 #include <linux/module.h>
 #include <linux/netdevice.h>
 #include <linux/sched/exec_state.h>
+#include <linux/sched/isolation.h>
 #include <rdma/ib_umem.h>
 #include <rdma/uverbs_ioctl.h>
 
@@ -56,6 +58,19 @@ const struct uverbs_attr_bundle_hdr *roxe_udata_bundle(struct ib_udata *udata)
 bool roxe_backlog_is_scheduled(unsigned int cpu)
 {
 	return napi_is_scheduled(&per_cpu(softnet_data, cpu).backlog);
+}
+
+/* The scheduler does not tell modules. RCU stops watching a CPU that idles. */
+bool roxe_has_idle_cpu(void)
+{
+	unsigned int cpu;
+
+	for_each_online_cpu(cpu)
+		if (!(ct_rcu_watching_cpu(cpu) & CT_RCU_WATCHING) &&
+		    housekeeping_cpu(cpu, HK_TYPE_DOMAIN) &&
+		    housekeeping_cpu(cpu, HK_TYPE_KERNEL_NOISE))
+			return true;
+	return false;
 }
 
 const void *roxe_default_async_file(struct ib_ucontext *context)

@@ -65,10 +65,14 @@ def on_first_cpu():
 
 @contextlib.contextmanager
 def workers_starved():
-    """Keep the kernel's unbound workers off the CPU, for as long as this thread does not sleep."""
+    """Leave no CPU idle, and none to unbound workers for as long as this thread does not sleep."""
     # The fair server would give them a share of each second.
     share = Path("/sys/kernel/debug/sched/fair_server/cpu0/runtime")
+    others = os.sched_getaffinity(0) - {0}
     with on_first_cpu(), contextlib.ExitStack() as undo:
+        for cpu in others:
+            spinner = Process("taskset", "-c", cpu, "sh", "-c", "echo busy; while :; do :; done")
+            undo.enter_context(spinner).wait_for(lambda process: process.output)
         undo.callback(share.write_text, share.read_text())
         share.write_text("0")
         undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))

@@ -257,9 +257,10 @@ impl SendSide {
         qp.queues.sq.posted_since(self.requester.unsent()) >= stream::BATCH
     }
 
-    /// Returns whether the requests that wait are left to a doorbell or to the timer.
+    /// Returns whether the requests that wait are left to a doorbell or to the timer. On an idle
+    /// CPU a worker does better, since it sends while the program posts.
     fn is_gathering(&self, qp: &Qp) -> bool {
-        peek(&qp.gathers) && !self.has_batch(qp)
+        peek(&qp.gathers) && !self.has_batch(qp) && !system::has_idle_cpu()
     }
 
     /// Returns whether the program posts on without waiting, and that could be batched.

@@ -82,7 +82,8 @@ impl HrTimerCallback for Qp {
         qp.timer.due.xchg(NEVER, Full);
         // A stream's doorbells stop sending once the QP is in the FIFO, and its program may leave
         // a worker no CPU.
-        match qp.gathers.xchg(false, Relaxed) && !qp.doorbell.is_queued() {
+        let gathered = qp.gathers.xchg(false, Relaxed) && !qp.doorbell.is_queued();
+        match gathered && !system::has_idle_cpu() {
             true => qp.engine.softirq.enqueue(Arc::from(qp)),
             false => qp.engine.fifo.push(qp),
         }

@@ -5,7 +5,8 @@
 //! A doorbell sends its request at once, which is best for a program that waits for the outcome.
 //! One that posts on without waiting is better served by letting requests gather for a batch. The
 //! doorbell that fills the batch sends it, since no CPU may be free for a worker. If that doorbell
-//! does not come, the QP's timer does, in a softirq.
+//! does not come, the QP's timer does, in a softirq. Where a CPU is idle, the timer or an ACK hands
+//! the stream to a worker.
 
 use crate::prelude::*;
 
