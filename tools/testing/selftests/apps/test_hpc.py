@@ -2,6 +2,7 @@
 """UCX, libfabric and Open MPI."""
 
 import re
+from pathlib import Path
 
 import pytest
 from apps.recipes import APPLICATIONS, CHECKOUT
@@ -9,9 +10,17 @@ from apps.traffic import carries
 from support.command import run
 
 
+def need_ucx_with_verbs():
+    (modules,) = Path("/usr/lib").glob("*/ucx")
+    if not any(modules.glob("libuct_ib.so*")):
+        pytest.skip("this UCX was packaged without its verbs transports")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("transport", ["rc_verbs", "ud_verbs"])
 def test_ucx_perftest(route, transport):
+    need_ucx_with_verbs()
+
     def listens(_):
         return run("ss", "-Hltn", "sport = 13337", netns=route.server.netns)
 
@@ -41,6 +50,7 @@ def alltoall(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_mpi_alltoall(local_route, alltoall):
+    need_ucx_with_verbs()
     # Each of two ranks sends 256 KiB to each of the two on the other device.
     across = 2 * 2 * 262144
     with carries(local_route, to_server=across, to_client=across):
