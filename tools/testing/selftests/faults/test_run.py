@@ -150,7 +150,8 @@ def test_a_held_cm_message_leaves_the_others_their_route(route, lab, traced):
         stuck.finish()
     before = len(traced("packet", "qp", dir="rx"))
     assert "ping data" in rping(route, count=1)
-    assert len(traced("packet", "qp", dir="rx")) == before
+    # A connection takes five messages. The killed program may still send its one rejection.
+    assert len(traced("packet", "qp", dir="rx")) <= before + 1
 
 
 def test_a_scope_fails_its_own_connection_set_up(route):
