@@ -8,6 +8,7 @@ import pytest
 from scapy.contrib.roce import cnp
 from support.names import QKEY, Status, Type
 from support.requests import pattern, read, send, write
+from support.wait import wait_until
 from wire.packets import CNP, ECT, UC, Opcode, Packet, seal
 from wire.peer import MTU, P, ack, answer, notice, read_data, reading, sending, writing
 
@@ -98,22 +99,27 @@ def test_cnps_lower_the_rate_of_what_has_no_window(peer, memory, far, traffic):
     qp, span = peer.connect(Type.UC if traffic == "uc" else Type.RC), memory(250 * MTU)
     psns = itertools.count(P)
 
-    def provoke(part, *before):
+    def provoke(part):
         if traffic == "uc":
-            peer.send(*before)
             qp.post(write(part, far))
         else:
-            peer.send(*before, reading(next(psns), part))
+            peer.send(reading(next(psns), part))
         return peer.take(-(-part.length // MTU))
 
+    def notify(count):
+        """On a busy host, a post could overtake a CNP that waits for ksoftirqd."""
+        sent = peer.send(notice())
+        wait_until(lambda: peer.moved().get("rp_cnp_handled") == count, "the CNP")
+        return sent
+
     provoke(span[:1])
-    provoke(span[:1], notice())
+    notify(1)
+    provoke(span[:1])
     peer.silence(0.1)
-    start = peer.send(notice())
+    start = notify(2)
     arrivals = provoke(span)
     # In t seconds after the CNP, at most 0.5 t + 4 t^2 MB can leave. These are 0.08 MB.
     assert arrivals[-1].time - start > 70e6
-    assert peer.moved()["rp_cnp_handled"] == 2
 
 
 @pytest.mark.slow
