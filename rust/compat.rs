@@ -24,10 +24,7 @@ pub use kernel::sync::{
 
 use crate::bindings;
 use kernel::{
-    cpu::{
-        nr_cpu_ids,
-        CpuId, //
-    },
+    cpu::nr_cpu_ids,
     prelude::*,
     workqueue::Queue, //
 };
@@ -103,13 +100,44 @@ pub(crate) fn undumpable_in() -> Option<*mut kernel::bindings::user_namespace> {
     }
 }
 
-/// Returns whether any CPU but `cpu` has packets in its receive backlog, or is handling one.
-pub fn has_backlog_besides(cpu: CpuId) -> bool {
-    // SAFETY: Each possible CPU has a `softnet_data`, whose bit may be read at any time.
-    let is_busy = |other| unsafe {
-        bindings::roxe_cpu_possible(other) && bindings::roxe_backlog_is_scheduled(other)
-    };
-    (0..nr_cpu_ids()).any(|other| other != cpu.as_u32() && is_busy(other))
+/// The packets that one CPU's receive backlog had at some time, or that the CPU was handling.
+///
+/// # Invariants
+///
+/// `cpu` is a possible CPU.
+pub struct QueuedPackets {
+    cpu: u32,
+    /// The count of packets that the backlog had ever taken.
+    tail: u32,
+}
+
+impl QueuedPackets {
+    /// Returns those of each CPU that has any now. Only a kernel with `CONFIG_RPS` counts them.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let of = |cpu| {
+            // SAFETY: Each possible CPU has a `softnet_data`, whose counts may be read at any time.
+            let tail = unsafe { bindings::roxe_backlog_tail(cpu) };
+            // INVARIANT: The filter below passes only possible CPUs.
+            Self { cpu, tail }
+        };
+        (0..nr_cpu_ids())
+            // SAFETY: The number is below `nr_cpu_ids`, and so within the mask.
+            .filter(|cpu| unsafe { bindings::roxe_cpu_possible(*cpu) })
+            .map(of)
+            .filter(Self::are_pending)
+    }
+
+    /// Returns the number of the CPU.
+    pub fn cpu(&self) -> u32 {
+        self.cpu
+    }
+
+    /// Returns whether the CPU has yet to finish with some of them.
+    pub fn are_pending(&self) -> bool {
+        // SAFETY: By the invariant the CPU has a `softnet_data`, which may be read at any time.
+        let head = unsafe { bindings::roxe_backlog_head(self.cpu) };
+        self.tail.wrapping_sub(head) as i32 > 0
+    }
 }
 
 /// Returns whether a CPU that is not isolated from workers is idle just now.

@@ -46,4 +46,4 @@ pub use self::{
     },
     skb::Skb, //
 };
-pub use crate::compat::has_backlog_besides;
+pub use crate::compat::QueuedPackets;

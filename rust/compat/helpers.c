@@ -55,9 +55,20 @@ const struct uverbs_attr_bundle_hdr *roxe_udata_bundle(struct ib_udata *udata)
 	return &rdma_udata_to_uverbs_attr_bundle(udata)->hdr;
 }
 
-bool roxe_backlog_is_scheduled(unsigned int cpu)
+#ifdef CONFIG_RPS
+#define backlog_count(cpu, end) READ_ONCE(per_cpu(softnet_data, cpu).input_queue_##end)
+#else
+#define backlog_count(cpu, end) 0
+#endif
+
+u32 roxe_backlog_head(unsigned int cpu)
 {
-	return napi_is_scheduled(&per_cpu(softnet_data, cpu).backlog);
+	return backlog_count(cpu, head);
+}
+
+u32 roxe_backlog_tail(unsigned int cpu)
+{
+	return backlog_count(cpu, tail);
 }
 
 /* The scheduler does not tell modules. RCU stops watching a CPU that idles. */

@@ -3,8 +3,8 @@
 //! Packets that have overtaken others within this host.
 //!
 //! veth and `lo` hand a packet to the backlog of whichever CPU sends it, or runs its qdisc. So a
-//! later one can arrive first, which RoCE would answer by resending a whole window. While another
-//! CPU has a backlog, a gap proves no loss, and what lies beyond it waits here.
+//! later one can arrive first, which RoCE would answer by resending a whole window. Until the CPUs
+//! have handled what they had, a gap proves no loss, and what lies beyond it waits here.
 
 use super::{
     backlog::Backlog,
@@ -16,23 +16,51 @@ use crate::{
     prelude::*, //
 };
 use kernel::cpu::CpuId;
-use roxe_kernel::net;
+use roxe_kernel::net::QueuedPackets;
 
-/// How often the other CPUs are looked at, and for how long.
+/// How often the CPUs are looked at, and for how long.
 const PERIOD_NS: u64 = 500_000;
-const PATIENCE_NS: u64 = 20_000_000;
+const PATIENCE_NS: u64 = 500_000_000;
+/// The backlogs that a packet is taken to cross at most: one for each veth on its way.
+const HOPS: u8 = 4;
 
 pub(super) struct Early {
     /// In the order of their PSNs.
     packets: Backlog,
-    /// Where the first arrived. That CPU's backlog has only later ones.
-    cpu: CpuId,
+    /// Where those may be that are missing before the first.
+    among: KVec<QueuedPackets>,
+    /// How often they may yet move on to another backlog.
+    hops: u8,
     deadline: Time,
 }
 
 impl Early {
-    fn may_wait(&self) -> bool {
-        Time(system::now()) < self.deadline && net::has_backlog_besides(self.cpu)
+    /// Begins a wait, if another CPU has packets. Those that this one has came in later.
+    fn new() -> Option<KBox<Self>> {
+        let mut new = Self {
+            packets: Backlog::default(),
+            among: KVec::new(),
+            hops: HOPS,
+            deadline: Time(system::now()).after(PATIENCE_NS),
+        };
+        new.watch(Some(CpuId::current().as_u32()));
+        (!new.among.is_empty()).then(|| KBox::new(new, GFP_NOWAIT | __GFP_NOWARN).ok())?
+    }
+
+    fn watch(&mut self, but: Option<u32>) {
+        self.hops = self.hops.saturating_sub(1);
+        // For lack of memory a CPU goes unwatched, which costs a resend at worst.
+        let _ = QueuedPackets::all()
+            .filter(|queued| Some(queued.cpu()) != but)
+            .try_for_each(|queued| self.among.push(queued, GFP_NOWAIT | __GFP_NOWARN));
+    }
+
+    fn may_wait(&mut self) -> bool {
+        self.among.retain(|queued| queued.are_pending());
+        if self.among.is_empty() && self.hops > 0 {
+            self.watch(None);
+        }
+        !self.among.is_empty() && Time(system::now()) < self.deadline
     }
 }
 
@@ -63,7 +91,7 @@ pub(super) trait Receiver {
     /// Takes the packets that wait, if their predecessors cannot come any more.
     #[inline]
     fn look_again(&mut self, turn: &Turn<'_>) {
-        match self.early().as_ref().map(|early| early.may_wait()) {
+        match self.early().as_mut().map(|early| early.may_wait()) {
             Some(true) => turn.wake_at(Time(system::now()).after(PERIOD_NS)),
             Some(false) => self.release(turn, true),
             None => {}
@@ -81,7 +109,10 @@ pub(super) trait Receiver {
             due.then(|| self.take(turn, packet, payload))
                 .map_or(0, |()| 1)
         };
-        while !early.packets.is_empty() && early.packets.replay_first(turn, &mut offer).is_ok() {}
+        while !early.packets.is_empty() && early.packets.replay_first(turn, &mut offer).is_ok() {
+            // What is missing before the next may have been sent since the wait began.
+            early.hops = HOPS;
+        }
         *self.early() = (!early.packets.is_empty()).then_some(early);
     }
 }
@@ -95,16 +126,10 @@ fn keep(
     payload: &Payload<'_>,
     mtu: Mtu,
 ) -> Option<()> {
-    let now = Time(system::now());
-    let new = Early {
-        packets: Backlog::default(),
-        cpu: CpuId::current(),
-        deadline: now.after(PATIENCE_NS),
-    };
-    early.as_deref().unwrap_or(&new).may_wait().then_some(())?;
-    if early.is_none() {
-        *early = KBox::new(new, GFP_NOWAIT | __GFP_NOWARN).ok();
+    match early {
+        Some(early) => early.may_wait().then_some(())?,
+        None => *early = Some(Early::new()?),
     }
-    turn.wake_at(now.after(PERIOD_NS));
+    turn.wake_at(Time(system::now()).after(PERIOD_NS));
     early.as_mut()?.packets.insert(turn, whole, payload, mtu)
 }
