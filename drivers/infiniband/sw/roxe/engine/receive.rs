@@ -8,6 +8,7 @@ mod paused;
 use self::host::Host;
 use super::{
     congestion,
+    due::Due,
     early::{
         Early,
         Receiver, //
@@ -15,7 +16,6 @@ use super::{
     modify::Prepared,
     send::SendSide,
     turn::{
-        Due,
         Stop,
         Turn, //
     },

@@ -15,6 +15,7 @@ use self::{
 };
 use super::{
     congestion,
+    due::Due,
     early::{
         Early,
         Receiver, //
@@ -22,7 +23,6 @@ use super::{
     management,
     modify::Prepared,
     turn::{
-        Due,
         Peer,
         Stop,
         Turn, //

@@ -1,8 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A bounded stretch of work for one QP, and what falls due during it.
+//! A bounded stretch of work for one QP.
 
 use super::{
+    due::{
+        Due,
+        Dues, //
+    },
     timer::Timer,
     Qp,
     State, //
@@ -101,29 +105,6 @@ impl Stop {
     }
 }
 
-/// Something that must happen once the QP's locks are dropped.
-#[derive(Clone, Copy)]
-pub(super) enum Due {
-    /// An event of the QP or of its SRQ.
-    Event(ib::Event),
-    Completion(Queue),
-    Overrun(Queue),
-    /// A worker's turn.
-    Turn,
-}
-
-impl Due {
-    /// The numbers of events are below 24.
-    fn bit(self) -> u32 {
-        match self {
-            Self::Event(event) => 1u32.wrapping_shl(event),
-            Self::Completion(queue) => (1u32 << 24).wrapping_shl(queue as u32),
-            Self::Overrun(queue) => (1u32 << 26).wrapping_shl(queue as u32),
-            Self::Turn => 1 << 28,
-        }
-    }
-}
-
 /// What a turn shares with the peers that it reaches by a call.
 struct Shared<'a> {
     bytes: Cell<u32>,
@@ -140,7 +121,7 @@ pub(super) struct Turn<'a> {
     shared: &'a Shared<'a>,
     /// Each QP faults its own pages in, so that none waits for another's.
     misses: Misses<'a>,
-    due: Cell<u32>,
+    due: Dues,
     /// The netdev that the run at hand has come in on, or 0.
     link: Cell<u32>,
 }
@@ -172,7 +153,7 @@ impl<'a> Turn<'a> {
             handle,
             shared,
             misses: Misses::new(&qp.apart.pager),
-            due: Cell::new(0),
+            due: Dues::default(),
             link: Cell::new(0),
         }
     }
@@ -304,7 +285,7 @@ impl<'a> Turn<'a> {
     }
 
     pub(super) fn owe(&self, due: Due) {
-        self.due.set(self.due.get() | due.bit());
+        self.due.add(due);
     }
 
     /// Writes a CQE. `urgent` says that it is solicited, or an error.
@@ -361,8 +342,8 @@ impl<'a> Turn<'a> {
         if let Some(missing) = self.misses.finish(self.bh) {
             self.page_in(missing);
         }
-        if self.due.get() != 0 {
-            self.notify();
+        if self.due.any() {
+            self.due.notify(self.handle, self.bh);
         }
     }
 
@@ -388,45 +369,6 @@ impl<'a> Turn<'a> {
         if spawned.is_err() {
             self.qp.apart.pager.release();
             self.owe(Due::Turn);
-        }
-    }
-
-    fn notify(&self) {
-        let (engine, queues, bh) = (&self.qp.engine, &self.qp.queues, self.bh);
-        let is = |due: Due| self.due.get() & due.bit() != 0;
-        for event in [
-            ib::IB_EVENT_COMM_EST,
-            ib::IB_EVENT_SQ_DRAINED,
-            ib::IB_EVENT_QP_REQ_ERR,
-            ib::IB_EVENT_QP_ACCESS_ERR,
-            ib::IB_EVENT_QP_FATAL,
-        ] {
-            if is(Due::Event(event)) {
-                queues.events.raise(bh, event);
-                if !matches!(event, ib::IB_EVENT_COMM_EST | ib::IB_EVENT_SQ_DRAINED) {
-                    self.qp.unreported.store(false, Release);
-                }
-            }
-        }
-        for queue in [Queue::Send, Queue::Receive] {
-            if is(Due::Completion(queue)) {
-                queues.cq(queue).events.complete(bh);
-            }
-            if is(Due::Overrun(queue)) {
-                queues.cq(queue).events.raise(bh, ib::IB_EVENT_CQ_ERR);
-                engine.watchdog.report_overrun();
-            }
-        }
-        for (event, handler) in [
-            (ib::IB_EVENT_SRQ_LIMIT_REACHED, queues.rq.shared.as_ref()),
-            (ib::IB_EVENT_QP_LAST_WQE_REACHED, Some(&queues.events)),
-        ] {
-            if let Some(handler) = handler.filter(|_| is(Due::Event(event))) {
-                handler.raise(bh, event);
-            }
-        }
-        if is(Due::Turn) {
-            engine.fifo.push(self.handle);
         }
     }
 }
@@ -508,7 +450,7 @@ impl<'a> Peer<'a> {
     pub(super) fn get(&mut self, from: &Turn<'a>, number: Qpn) -> Result<Option<&Turn<'a>>, Stop> {
         match &self.0 {
             Some(turn) if turn.qp.number == number => {}
-            Some(turn) if turn.due.get() != 0 || turn.misses.any() => return Err(Stop::Peer),
+            Some(turn) if turn.due.any() || turn.misses.any() => return Err(Stop::Peer),
             _ => {
                 self.finish();
                 let qp = from.qp.engine.qps.get(number.get(), from.bh);

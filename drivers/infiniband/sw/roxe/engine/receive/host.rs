@@ -8,11 +8,9 @@ use crate::{
         Subject, //
     },
     engine::{
+        due::Due,
         management,
-        turn::{
-            Due,
-            Turn, //
-        },
+        turn::Turn, //
     },
     faults::{
         Target,

@@ -8,10 +8,12 @@ use super::{
 };
 use crate::{
     checks::Pauses,
-    engine::turn::{
-        Due,
-        Stop,
-        Turn, //
+    engine::{
+        due::Due,
+        turn::{
+            Stop,
+            Turn, //
+        },
     },
     memory::Payload,
     port::Sender,

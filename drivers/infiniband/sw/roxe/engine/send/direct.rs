@@ -9,9 +9,9 @@
 use super::SendSide;
 use crate::{
     engine::{
+        due::Due,
         receive::RecvSide,
         turn::{
-            Due,
             Peer,
             Stop,
             Turn, //
