@@ -180,14 +180,10 @@ def test_a_qp_keeps_to_one_transmit_queue_under_xps(jumbo):
 
 
 def assert_no_resend(route, test, *options):
-    """A host that stalls one CPU for longer than a gap is waited for spoils a run: try three."""
-    for _ in range(3):
-        deltas = route.deltas()
-        perftest(route, test, *options, "-u", 20)  # a busy host must not cause a timeout
-        assert deltas["sent_pkts"] > 4000
-        if deltas["resent_pkts"] == deltas["duplicate_request"] == 0:
-            return
-    pytest.fail(f"each run had resends, the last with {deltas.moved()}")
+    deltas = route.deltas()
+    perftest(route, test, *options, "-u", 20)  # a busy host must not cause a timeout
+    assert deltas["sent_pkts"] > 4000
+    assert deltas["resent_pkts"] == deltas["duplicate_request"] == 0, deltas.moved()
 
 
 @pytest.mark.parametrize("segments", [65535, 1])
