@@ -50,7 +50,8 @@ def one_device() -> list[str]:
         rping = ["rping", "-V", "-C", "3", "-a", end.address, "-p", str(port)]
         show(link.converse([*rping, "-s"], [*rping, "-c", "-v"], port))
 
-        flood = "-q 64 -s 1048576 -n 32"
+        # Few QPs with deep queues, as perftest is slow to fill a buffer for each.
+        flood = "-q 16 -s 1048576 -n 128"
         step(f"ib_write_bw {flood}: a flood")
         write_bandwidth(link, flood)
 
