@@ -22,9 +22,11 @@ pub use kernel::sync::{
     SpinLockIrq, //
 };
 
-use crate::bindings;
+use crate::{
+    bindings,
+    sync::possible_cpus, //
+};
 use kernel::{
-    cpu::nr_cpu_ids,
     prelude::*,
     workqueue::Queue, //
 };
@@ -117,14 +119,10 @@ impl QueuedPackets {
         let of = |cpu| {
             // SAFETY: Each possible CPU has a `softnet_data`, whose counts may be read at any time.
             let tail = unsafe { bindings::roxe_backlog_tail(cpu) };
-            // INVARIANT: The filter below passes only possible CPUs.
+            // INVARIANT: `cpu` comes from `possible_cpus`.
             Self { cpu, tail }
         };
-        (0..nr_cpu_ids())
-            // SAFETY: The number is below `nr_cpu_ids`, and so within the mask.
-            .filter(|cpu| unsafe { bindings::roxe_cpu_possible(*cpu) })
-            .map(of)
-            .filter(Self::are_pending)
+        possible_cpus().map(of).filter(Self::are_pending)
     }
 
     /// Returns the number of the CPU.

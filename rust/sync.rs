@@ -10,6 +10,7 @@ mod table;
 mod work;
 
 pub(crate) use self::bh::irqs_disabled;
+pub(crate) use self::percpu::possible_cpus;
 pub use self::{
     bh::{
         Bh,

@@ -13,6 +13,12 @@ use kernel::{
     prelude::*, //
 };
 
+/// Returns the CPUs that have a copy of each per-CPU variable.
+pub(crate) fn possible_cpus() -> impl Iterator<Item = u32> {
+    // SAFETY: The number is below `nr_cpu_ids`, and so within the mask.
+    (0..nr_cpu_ids()).filter(|cpu| unsafe { bindings::roxe_cpu_possible(*cpu) })
+}
+
 /// `N` counters that CPUs add to without sharing a cache line.
 ///
 /// # Invariants
@@ -57,9 +63,7 @@ impl<const N: usize> PerCpuCounters<N> {
         let Some(counter) = self.counter(index) else {
             return 0;
         };
-        (0..nr_cpu_ids())
-            // SAFETY: The number is below `nr_cpu_ids`, and so within the mask.
-            .filter(|cpu| unsafe { bindings::roxe_cpu_possible(*cpu) })
+        possible_cpus()
             // SAFETY: Each possible CPU has a copy of the allocation, and changes a counter in it
             // by single stores.
             .map(|cpu| unsafe { bindings::roxe_percpu_of(counter, cpu).read_volatile() })
